@@ -1,0 +1,1 @@
+"""Advantages, losses, KL and schedules, as pure tensor functions."""

@@ -1,0 +1,91 @@
+"""Rules that tie several settings together. They open no file."""
+
+import logging
+import os
+from collections.abc import Iterator
+
+from verl_like.config.schema import Config
+from verl_like.errors import InputError
+
+log = logging.getLogger(__name__)
+A = "actor_rollout_ref"
+DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+# The vLLM arguments that correctness rests on.
+RESERVED_VLLM_ARGUMENTS = (
+    "model", "dtype", "load_format", "distributed_executor_backend", "tensor_parallel_size", "pipeline_parallel_size",
+    "data_parallel_size", "generation_config", "override_generation_config", "logprobs_mode", "enable_sleep_mode",
+    "quantization", "seed",
+)  # fmt: skip
+
+
+def check(config: Config) -> None:
+    if problems := [*_batch_problems(config), *_other_problems(config)]:
+        raise InputError("\n".join(problems))
+    for warning in _warnings(config):
+        log.warning(warning)
+
+
+def declared_environment(config: Config) -> dict[str, str]:
+    """The variables that every worker and reward process must see."""
+    given = (config.ray_kwargs.ray_init.get("runtime_env") or {}).get("env_vars") or {}
+    forwarded = {name: os.environ[name] for name in config.trainer.forward_env if name in os.environ}
+    return forwarded | {name: str(value) for name, value in given.items()}
+
+
+def _batch_problems(config: Config) -> Iterator[str]:
+    batch = config.data.train_batch_size
+    learners = {f"{A}.actor": config.actor} | ({"critic": config.critic} if config.uses_critic else {})
+    for name, learner in learners.items():
+        if (learner.ppo_mini_batch_size or 0) > batch:
+            yield (
+                f"{name}.ppo_mini_batch_size={learner.ppo_mini_batch_size} exceeds data.train_batch_size={batch}. "
+                f"Both count prompts; use 1 to {batch}."
+            )
+            return
+        if learner.ppo_micro_batch_size and learner.ppo_micro_batch_size_per_gpu:
+            yield f"Set only one of {name}.ppo_micro_batch_size and {name}.ppo_micro_batch_size_per_gpu."
+    limit = config.rollout.max_model_len
+    if limit is not None and limit <= config.data.max_prompt_length:
+        yield (
+            f"{A}.rollout.max_model_len={limit} leaves no room for a response after "
+            f"data.max_prompt_length={config.data.max_prompt_length}."
+        )
+
+
+def _other_problems(config: Config) -> Iterator[str]:
+    trainer = config.trainer
+    if not config.actor_rollout_ref.model.path:
+        yield f"{A}.model.path is not set. Give a Hugging Face folder or hub id."
+    if not config.data.train_files and not trainer.val_only:
+        yield "data.train_files is empty."
+    if not config.data.val_files and trainer.validates:
+        yield "data.val_files is empty. Give a file, or set trainer.val_before_train=false and trainer.test_freq=-1."
+    if config.algorithm.adv_estimator == "gae" and not config.uses_critic:
+        yield "algorithm.adv_estimator=gae needs the critic that critic.enable=false turns off."
+    if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
+        yield "trainer.resume_mode=resume_path needs trainer.resume_from_path."
+    if trainer.resume_from_path and trainer.resume_mode != "resume_path":
+        yield "trainer.resume_from_path is read only with trainer.resume_mode=resume_path."
+    if config.reward.reward_manager.name == "batch" and not config.reward.custom_reward_function.path:
+        yield "reward.reward_manager.name=batch needs reward.custom_reward_function.path."
+    for name in trainer.forward_env:
+        if name not in os.environ:
+            yield f"trainer.forward_env names {name}, which is not set in this shell."
+    for name in declared_environment(config).keys() & DEVICE_VARIABLES:
+        yield f"{name} is set per worker and cannot be passed by trainer.forward_env or runtime_env.env_vars."
+    for name in config.rollout.engine_kwargs.vllm.keys() & RESERVED_VLLM_ARGUMENTS:
+        yield f"{A}.rollout.engine_kwargs.vllm.{name} is set by the trainer; use the keys under {A}.rollout."
+    if "FLASHRL_CONFIG" in os.environ:
+        yield "FLASHRL_CONFIG is set, but 8-bit rollout is not supported. Unset it."
+
+
+def _warnings(config: Config) -> Iterator[str]:
+    rollout = config.rollout
+    if config.algorithm.adv_estimator == "grpo" and rollout.n == 1:
+        yield f"GRPO with {A}.rollout.n=1 has no baseline: each advantage is the reward itself."
+    elif rollout.n > 1 and not (rollout.do_sample and rollout.temperature):
+        yield f"Greedy rollouts give {rollout.n} equal responses per prompt."
+    masters = {f"{A}.actor.fsdp_config": config.actor.fsdp_config, "critic.fsdp": config.critic.fsdp}
+    for name, fsdp in masters.items():
+        if fsdp.model_dtype == "bfloat16":
+            yield f"{name}.model_dtype=bfloat16 loses every update smaller than about 1/256 of its weight."

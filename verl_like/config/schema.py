@@ -1,0 +1,222 @@
+"""The root of the settings, and the sections that belong to no single model."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from verl_like.config.roles import ActorConfig, ActorRolloutRefConfig, CriticConfig, KlType, RolloutConfig
+from verl_like.config.section import Count, Fraction, Listed, Names, NonNegative, Positive, Section, Whole
+
+
+class DataConfig(Section):
+    train_files: Names = ("~/data/gsm8k/train.parquet",)
+    """One file or a list."""
+    val_files: Names = ("~/data/gsm8k/test.parquet",)
+    """One file or a list. Opened only if the run validates."""
+    train_batch_size: Count = 1024
+    """Prompts per step. The tail of an epoch that does not fill a batch is dropped."""
+    val_batch_size: Count | None = None
+    """Prompts per round of validation. Unset: all at once."""
+    max_prompt_length: Count = 512
+    """Tokens, after the chat template."""
+    max_response_length: Count = 512
+    """Tokens after the prompt."""
+    filter_overlong_prompts: bool = False
+    """Drop and count the rows whose prompt is too long."""
+    truncation: Literal["error", "left", "right", "middle"] = "error"
+    """Otherwise, which part of a long prompt to cut."""
+    prompt_key: str = "prompt"
+    """Column of the prompt: a list of messages, or a string that is used without the chat template."""
+    reward_fn_key: str = "data_source"
+    """Column that selects the scorer and names the validation metrics."""
+    shuffle: bool = True
+    """Take the training rows in a new order in each epoch."""
+    seed: Whole | None = None
+    """Seed of that order, of subsets and of mini-batch shuffling. Unset: 1."""
+    train_max_samples: Annotated[int, Field(ge=-1)] = -1
+    """Use only this many training rows, drawn at random if `shuffle`."""
+    val_max_samples: Annotated[int, Field(ge=-1)] = -1
+    """The same for validation."""
+    apply_chat_template_kwargs: dict[str, Any] = {}
+    """Passed to the chat template, such as `enable_thinking`."""
+    trust_remote_code: bool = False
+    """Run tokenizer code that comes with the checkpoint."""
+
+    @property
+    def order_seed(self) -> int:
+        return 1 if self.seed is None else self.seed
+
+
+class KlControlConfig(Section):
+    type: Literal["fixed", "adaptive"] = "fixed"
+    """Whether the coefficient moves towards `target_kl`."""
+    kl_coef: NonNegative = 0.001
+    """Coefficient of the KL in the reward."""
+    target_kl: Positive = 0.1
+    """Mean KL per token that the adaptive coefficient aims at."""
+    horizon: Count = 10000
+    """Responses over which it adapts."""
+
+
+class AlgorithmConfig(Section):
+    adv_estimator: Literal["gae", "grpo"] = "gae"
+    """`gae` is PPO with a critic."""
+    gamma: Fraction = 1.0
+    """Discount per policy token."""
+    lam: Fraction = 1.0
+    """GAE's lambda."""
+    norm_adv_by_std_in_grpo: bool = True
+    """Divide by the group's standard deviation. False is Dr. GRPO."""
+    use_kl_in_reward: bool = False
+    """Subtract the KL from the reference from each token's reward."""
+    kl_penalty: KlType = "kl"
+    """Its estimator."""
+    kl_ctrl: KlControlConfig = KlControlConfig()
+
+
+class RewardFunctionConfig(Section):
+    path: str | None = None
+    """A Python file. Unset: the built-in scorer of each row's data source."""
+    name: str = "compute_score"
+    """The function in it."""
+    reward_kwargs: dict[str, Any] = {}
+    """Further keyword arguments for it."""
+
+
+class RewardManagerConfig(Section):
+    name: Literal["naive", "batch"] = "naive"
+    """`naive` calls the function once per response, `batch` once per step with lists."""
+
+
+RewardPolicy = Literal["stop", "skip", "zero"]
+
+
+class RewardConfig(Section):
+    custom_reward_function: RewardFunctionConfig = RewardFunctionConfig()
+    reward_manager: RewardManagerConfig = RewardManagerConfig()
+    num_workers: Count | None = None
+    """Scoring processes. Unset: half the cores, at most 8."""
+    timeout: Positive = 300.0
+    """Seconds per call, without the time spent queueing. The process is then killed and replaced."""
+    on_timeout: RewardPolicy = "skip"
+    """`stop` the run, `skip` the response (out of baseline and loss), or score it `zero`."""
+    on_error: RewardPolicy = "stop"
+    """The same, when the function raises or its process dies."""
+    on_invalid: RewardPolicy = "stop"
+    """The same, when it returns None, NaN or infinity."""
+
+
+class TrainerConfig(Section):
+    device: Literal["cuda", "cpu"] | None = None
+    """Unset: `cuda` where there is a GPU."""
+    n_gpus_per_node: Count | None = None
+    """Ranks per node; on a CPU, gloo processes. Unset: every GPU of a node, or 1."""
+    nnodes: Count = 1
+    """Nodes. More than 1 needs a running Ray cluster."""
+    total_epochs: Count = 30
+    """Passes over the training rows."""
+    total_training_steps: Count | None = None
+    """Steps, whatever the epochs. Unset: epochs times batches per epoch."""
+    critic_warmup: Whole = 0
+    """The actor is updated from this step on."""
+    max_skipped_updates: Count = 5
+    """Stop after this many updates in a row had a non-finite gradient."""
+    val_before_train: bool = True
+    """Validate at the start."""
+    val_only: bool = False
+    """Validate, then stop."""
+    test_freq: int = -1
+    """Validate every this many steps and after the last; 0 or less is never."""
+    log_val_generations: Whole = 0
+    """Validation samples to send to wandb or TensorBoard."""
+    project_name: str = "verl_examples"
+    """For the trackers and the default folder."""
+    experiment_name: str = "gsm8k"
+    """For the trackers and the default folder."""
+    logger: Annotated[tuple[Literal["console", "wandb", "tensorboard", "file"], ...], Listed] = ("console",)
+    """Where metrics go. `file` is `metrics.jsonl` in the run's folder."""
+    rollout_data_dir: str | None = None
+    """Write each step's samples to `<step>.jsonl` here."""
+    validation_data_dir: str | None = None
+    """The same for validation."""
+    default_local_dir: str | None = None
+    """The run's folder. Unset: `checkpoints/<project_name>/<experiment_name>`."""
+    save_freq: int = -1
+    """Save every this many steps, after the last and on SIGTERM; 0 or less is never."""
+    resume_mode: Literal["auto", "disable", "resume_path"] = "auto"
+    """`auto` continues from the newest checkpoint in the run's folder."""
+    resume_from_path: str | None = None
+    """The `global_step_N` folder for `resume_path`."""
+    max_actor_ckpt_to_keep: Count | None = None
+    """Keep the actor of only this many checkpoints."""
+    max_critic_ckpt_to_keep: Count | None = None
+    """Keep the critic of only this many checkpoints."""
+    max_restarts: Whole = 0
+    """Times to rebuild the workers after a fault and go on from the last checkpoint."""
+    stall_timeout: Positive = 600.0
+    """Seconds without progress on any rank after which the run ends."""
+    resource_timeout: Positive = 60.0
+    """Seconds to wait for the cluster to have the devices."""
+    sigterm_deadline: Positive = 120.0
+    """Seconds after SIGTERM by which the run has exited, saved or not."""
+    forward_env: Names = ()
+    """Names of environment variables to copy from the launching shell to every worker."""
+    dry_run: Literal[False, True, "config"] = False
+    """`true` checks everything and prints the plan, without Ray or weights. `config` checks the settings alone."""
+    device_memory_gb: Positive | None = None
+    """GiB per GPU to plan for. Unset: what the GPUs have."""
+    host_memory_gb: Positive | None = None
+    """GiB of host memory per node to plan for. Unset: what the nodes have."""
+
+    @property
+    def folder(self) -> str:
+        return self.default_local_dir or f"checkpoints/{self.project_name}/{self.experiment_name}"
+
+    @property
+    def validates(self) -> bool:
+        return self.val_before_train or self.val_only or self.test_freq > 0
+
+
+class ProfilerConfig(Section):
+    steps: Annotated[tuple[Count, ...], Listed] = ()
+    """Steps for which each rank writes a torch profiler trace."""
+    save_path: str = "outputs/profile"
+    """Folder of the traces."""
+
+
+class RayConfig(Section):
+    ray_init: dict[str, Any] = {}
+    """Arguments of `ray.init`, such as `address` and `runtime_env.env_vars.NAME`."""
+
+
+class Config(Section):
+    """All settings of a run. Build it with `load_config`, which also fills the values that follow from others."""
+
+    data: DataConfig = DataConfig()
+    actor_rollout_ref: ActorRolloutRefConfig = ActorRolloutRefConfig()
+    critic: CriticConfig = CriticConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    reward: RewardConfig = RewardConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    global_profiler: ProfilerConfig = ProfilerConfig()
+    ray_kwargs: RayConfig = RayConfig()
+
+    @property
+    def actor(self) -> ActorConfig:
+        return self.actor_rollout_ref.actor
+
+    @property
+    def rollout(self) -> RolloutConfig:
+        return self.actor_rollout_ref.rollout
+
+    @property
+    def uses_critic(self) -> bool:
+        return self.algorithm.adv_estimator == "gae" if self.critic.enable is None else self.critic.enable
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.actor.use_kl_loss or self.algorithm.use_kl_in_reward
+
+    @property
+    def max_sequence_length(self) -> int:
+        return self.data.max_prompt_length + self.data.max_response_length

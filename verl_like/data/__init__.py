@@ -1,0 +1,1 @@
+"""Prompt files, tokenisation and the order of rows. Internal."""

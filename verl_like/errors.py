@@ -1,0 +1,17 @@
+"""Errors that commands show as one message, without a traceback."""
+
+
+class RunError(Exception):
+    """The run cannot go on, and the message says all that is known."""
+
+
+class InputError(RunError):
+    """A setting, a file or a row is wrong. The message names it."""
+
+
+class WorkerError(RunError):
+    """A worker died, raised or stalled. Rebuilding the workers may help."""
+
+
+class Abandoned(Exception):
+    """Work was dropped half-way because the run was asked to stop."""

@@ -1,0 +1,1 @@
+"""Unmodified transformers models behind one attention function and our own heads. Internal."""

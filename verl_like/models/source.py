@@ -1,0 +1,155 @@
+"""Where a model comes from, and what can be known of it without reading its weights."""
+
+import copy
+import difflib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClassification
+
+from verl_like.config.roles import ModelConfig
+from verl_like.errors import InputError
+from verl_like.models.attention import IMPLEMENTATION
+from verl_like.models.blocks import blocks_of
+from verl_like.planning.plan import ModelShape
+
+SIDE_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A model as every process can find it. `key` is the setting that names it, for messages."""
+
+    path: str
+    key: str = "actor_rollout_ref.model"
+    trust_remote_code: bool = False
+    overrides: dict[str, Any] = field(default_factory=dict)
+    values: bool = False  # a scalar head in place of the language head
+
+    @classmethod
+    def of(cls, config: ModelConfig, key: str, values: bool = False) -> "ModelSource":
+        path = Path(config.path or "").expanduser()
+        location = str(path.resolve()) if path.exists() else config.path or ""
+        return cls(location, key, config.trust_remote_code, config.override_config, values)
+
+    def folder(self, weights: bool = False) -> Path:
+        """The local folder. A hub id is downloaded, its weights only if asked for."""
+        if Path(self.path).is_dir():
+            return Path(self.path)
+        if self.path.startswith(("/", ".", "~")) or self.path.count("/") > 1:
+            raise InputError(f"{self.key}.path={self.path}: there is no such folder.")
+        try:
+            folder = Path(snapshot_download(self.path, allow_patterns=SIDE_FILES, ignore_patterns=["*/*"]))
+            for pattern in ("*.safetensors", "pytorch_model*.bin") if weights else ():
+                snapshot_download(self.path, allow_patterns=[pattern], ignore_patterns=["*/*"])
+                if any(folder.glob(pattern)):
+                    break
+        except Exception as error:
+            reason = str(error).strip().splitlines()[0]
+            raise InputError(f"{self.key}.path={self.path} is no folder, and the hub gave: {reason}") from None
+        return folder
+
+    def weight_files(self) -> list[Path]:
+        folder = self.folder(weights=True)
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            index = folder / f"{name}.index.json"
+            names = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index.exists() else [name]
+            missing = [name for name in names if not (folder / name).exists()]
+            if not missing:
+                return [folder / name for name in names]
+            if index.exists():
+                raise InputError(f"{self.key}.path: {folder / missing[0]} is missing.")
+        raise InputError(f"{self.key}.path: {folder} has neither model.safetensors nor pytorch_model.bin.")
+
+    def config(self) -> Any:
+        folder = self.folder()
+        try:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
+        except (OSError, ValueError) as error:
+            raise InputError(f"{self.key}.path: cannot read {folder / 'config.json'}: {error}") from None
+        for name, value in self.overrides.items():
+            if not hasattr(config, name) and not name.endswith("dropout") and not name.endswith("pdrop"):
+                nearest = difflib.get_close_matches(name, config.to_dict(), 1, 0)[0]
+                raise InputError(f"{self.key}.override_config.{name} is not in the config. The nearest is {nearest}.")
+            known = getattr(config, name, None)
+            setattr(config, name, known | value if isinstance(known, dict) and isinstance(value, dict) else value)
+        return config
+
+    def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
+        """The model with its parameters on the meta device and its buffers real. Dropout is off for good."""
+        config = copy.deepcopy(self.config())
+        self._refuse_by_config(config)
+        if self.values:
+            config.num_labels = 1
+        factory = AutoModelForTokenClassification if self.values else AutoModelForCausalLM
+        try:
+            with _meta_parameters():
+                model = factory.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+        except ValueError as error:
+            raise InputError(f"{self.key}.path: cannot build a {config.model_type} model: {error}"[:400]) from None
+        if not model.is_backend_compatible() or getattr(model, "_is_stateful", False):
+            self._refuse(config, "its layers do not all go through transformers' attention interface")
+        if any(name.endswith("sinks") for name, _ in model.named_parameters()):
+            self._refuse(config, "attention sinks are not supported")
+        model.set_attn_implementation(IMPLEMENTATION)
+        return model.eval()
+
+    def shape(self, vocabulary: int) -> ModelShape:
+        """`vocabulary` is the tokenizer's size."""
+        model = self.skeleton()
+        config, blocks = model.config.get_text_config(), blocks_of(model)
+        sizes = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks]
+        stacked = [parameter for block in blocks for parameter in block.parameters() if parameter.ndim == 3]
+        per_token = getattr(config, "num_experts_per_tok", None) or 1
+        unused = sum(experts.numel() * (1 - per_token / len(experts)) for experts in stacked)
+        width = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
+        total = sum(parameter.numel() for parameter in model.parameters())
+        return ModelShape(
+            parameters=total,
+            block_parameters=max(sizes),
+            root_parameters=total - sum(sizes),
+            active_parameters=int(sum(sizes) - unused),
+            layers=len(blocks),
+            hidden=config.hidden_size,
+            intermediate=(width or 4 * config.hidden_size) * per_token,
+            heads=config.num_attention_heads,
+            kv_heads=getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
+            head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+            vocabulary=1 if self.values else min(vocabulary, config.vocab_size),
+            logits=config.vocab_size,
+            has_experts=bool(stacked),
+        )
+
+    def _refuse_by_config(self, config: Any) -> None:
+        text = config.get_text_config()
+        if text is not config or config.is_encoder_decoder:
+            self._refuse(config, "only decoder-only text models are supported")
+        if getattr(config, "quantization_config", None):
+            self._refuse(config, "its weights are quantized")
+        if getattr(text, "kv_lora_rank", None):
+            self._refuse(config, "latent attention is not supported")
+        if others := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+            self._refuse(config, f"its {min(others)} layers would carry state from one packed sequence to the next")
+        rope = getattr(text, "rope_parameters", None) or {}
+        for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+            if parameters.get("rope_type") in ("dynamic", "longrope"):
+                self._refuse(config, f"its {parameters['rope_type']} rotary scaling depends on the longest sequence")
+
+    def _refuse(self, config: Any, reason: str) -> None:
+        raise InputError(f"{self.key}.path={self.path}: this {config.model_type} model cannot be trained: {reason}.")
+
+
+@contextmanager
+def _meta_parameters() -> Iterator[None]:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield

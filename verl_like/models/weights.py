@@ -1,0 +1,108 @@
+"""Weights on their way in and out of a model. The only file that uses transformers' name conversions.
+
+In memory, transformers renames some weights and fuses experts; files and vLLM know them by their checkpoint names.
+"""
+
+import copy
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    PrefixChange,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+from verl_like.errors import InputError
+from verl_like.models.source import ModelSource
+from verl_like.parallel.fsdp import gather, own_rows
+from verl_like.parallel.parking import local
+
+Weights = Iterable[tuple[str, Tensor]]
+
+
+@torch.no_grad()
+def load_weights(model: Any, source: ModelSource, tick: Callable[[], None] = lambda: None) -> None:
+    """Fill this rank's shards from the files. At most one tensor is whole at a time; a fresh value head is seeded."""
+    targets = model.state_dict(keep_vars=True)
+    filled: set[int] = set()
+    for name, stored in _in_memory_names(model, _open(source.weight_files())):
+        target = targets[name]
+        if id(target) in filled:  # the second name of a tied weight
+            continue
+        shape = stored.shape if isinstance(stored, Tensor) else torch.Size(stored.get_shape())
+        if shape != target.shape:
+            raise InputError(f"{source.key}.path: {name} is {list(shape)} in the file, {list(target.shape)} by config.")
+        local(target).copy_(stored[own_rows(target)] if target.ndim else stored[...])
+        filled.add(id(target))
+        tick()
+    for name, parameter in model.named_parameters():
+        if id(parameter) in filled:
+            continue
+        if not source.values or name.startswith(model.base_model_prefix + "."):
+            raise InputError(f"{source.key}.path: the checkpoint has no weight for {name}.")
+        fresh = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0)) * 0.02 * (parameter.ndim > 1)
+        local(parameter).copy_(fresh[own_rows(parameter)])
+
+
+def whole_weights(model: Any, dtype: torch.dtype, device: torch.device) -> Weights:
+    """Every parameter once, gathered when it is asked for. All ranks must consume this together."""
+    return ((name, gather(parameter, dtype, device)) for name, parameter in model.named_parameters())
+
+
+def checkpoint_names(model: Any, weights: Weights) -> Weights:
+    """Rename and unfuse `weights`, one block at a time."""
+    if getattr(model, "_weight_conversions", None) is None:
+        conversions = get_model_conversion_mapping(model, add_legacy=False)
+        model._weight_conversions = [step for step in conversions if not isinstance(step, PrefixChange)]
+    if not model._weight_conversions:
+        yield from weights
+        return
+    for _, block in itertools.groupby(weights, key=lambda item: re.sub(r"(\.\d+)\..*", r"\1", item[0])):
+        yield from revert_weight_conversion(model, dict(block)).items()
+
+
+def _open(files: list[Path]) -> dict[str, Any]:
+    """Each stored tensor as something that reads only the rows it is sliced by."""
+    stored: dict[str, Any] = {}
+    for path in files:
+        try:
+            if path.suffix == ".safetensors":
+                file = safe_open(path, "pt")
+                stored |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            else:
+                stored |= torch.load(path, "cpu", weights_only=True, mmap=True)
+        except (SafetensorError, RuntimeError) as error:
+            raise InputError(f"{path} is damaged: {error}") from None
+    return stored
+
+
+def _in_memory_names(model: Any, stored: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    conversions, targets = get_model_conversion_mapping(model), model.state_dict()
+    renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
+    converters = [step for step in conversions if isinstance(step, WeightConverter)]
+    fused: dict[str, list[tuple[str, str]]] = {}
+    for key in sorted(stored, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, targets)
+        if name not in targets and key in targets:
+            name, pattern = key, None
+        if name in targets and pattern is None:
+            yield name, stored[key]
+        elif name in targets:
+            fused.setdefault(name, []).append((key, pattern))
+    for name, parts in fused.items():
+        converter = copy.deepcopy(next(step for step in converters if parts[0][1] in step.source_patterns))
+        for key, pattern in parts:
+            converter.add_tensor(name, key, pattern, stored[key][...])
+        for target, tensor in converter.convert(name, model=model, config=model.config).items():
+            yield target, tensor[0] if isinstance(tensor, list) else tensor

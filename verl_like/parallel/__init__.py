@@ -1,0 +1,1 @@
+"""Ranks, FSDP2, Ulysses and moving tensors off the device. Internal."""

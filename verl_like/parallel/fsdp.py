@@ -1,0 +1,80 @@
+"""FSDP2. One device takes the same route as many. The only file that touches FSDP's private state."""
+
+from collections.abc import Iterable
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.tensor import DTensor
+
+from verl_like.parallel.parking import local
+from verl_like.parallel.rank import Rank
+from verl_like.planning.plan import ModelPlan
+
+
+def shard(root: nn.Module, blocks: Iterable[nn.Module], rank: Rank, plan: ModelPlan) -> None:
+    """Shard a model whose parameters are on the meta device, and give the shards memory. Buffers keep their values."""
+    precision = MixedPrecisionPolicy(getattr(torch, plan.dtype), torch.float32, cast_forward_inputs=False)
+    offload = CPUOffloadPolicy(pin_memory=rank.device.type == "cuda") if plan.compute_from_host else OffloadPolicy()
+    options: dict[str, Any] = {"mesh": rank.mesh(plan.shard_size), "mp_policy": precision, "offload_policy": offload}
+    buffers = dict(root.named_buffers())
+    for block in blocks:
+        fully_shard(block, reshard_after_forward=not plan.keep_gathered, **options)
+    fully_shard(root, reshard_after_forward=False, **options)
+    root.to_empty(device="cpu" if plan.compute_from_host else rank.device)
+    for name, buffer in buffers.items():
+        owner, _, leaf = name.rpartition(".")
+        setattr(root.get_submodule(owner), leaf, buffer.to(rank.device))
+
+
+def reduce_in_backward(root: nn.Module, reduce: bool) -> None:
+    """Without reduction, the next backward pass keeps the gathered weights and adds up whole fp32 gradients."""
+    sharded = cast(FSDPModule, root)
+    sharded.set_requires_gradient_sync(reduce)
+    sharded.set_reshard_after_backward(reduce)
+
+
+def reshard(root: nn.Module) -> None:
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def forget_unfinished_pass(root: nn.Module) -> None:
+    """After an exception inside a forward or backward pass on one rank: drop its gradients and FSDP's bookkeeping."""
+    state = cast(FSDPModule, root)._get_fsdp_state()
+    context, communication = state._state_ctx, state._comm_ctx
+    context.iter_forward_root, context.post_backward_final_callback_queued = None, False
+    communication.all_gather_state = communication.reduce_scatter_state = None
+    communication.post_forward_order.clear()
+    for member in context.all_states:
+        member._training_state = TrainingState.IDLE
+        if group := member._fsdp_param_group:
+            group._training_state, group._all_gather_result = TrainingState.IDLE, None
+            group._post_forward_indices.clear()
+            for parameter in group.fsdp_params:
+                parameter.unsharded_accumulated_grad = parameter.sharded_param.grad = None
+                if hasattr(parameter, "_unsharded_param"):
+                    parameter._unsharded_param.grad = None
+    reshard(root)
+
+
+def own_rows(parameter: Tensor) -> slice:
+    """Which rows of the whole tensor this rank holds."""
+    if not isinstance(parameter, DTensor):
+        return slice(0, len(parameter))
+    mesh = parameter.device_mesh
+    rows = -(-len(parameter) // mesh.size(-1))
+    start = min(rows * mesh.get_local_rank(mesh.ndim - 1), len(parameter))
+    return slice(start, start + len(local(parameter)))
+
+
+def gather(parameter: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The whole tensor on `device`. Shards are cast before they travel; an unsplit tensor is not copied or cast."""
+    if not isinstance(parameter, DTensor) or parameter.device_mesh.size(-1) == 1:
+        return local(parameter).to(device)
+    mine = local(parameter).to(device, dtype)
+    mesh, placements = parameter.device_mesh, parameter.placements
+    return DTensor.from_local(mine, mesh, placements, shape=parameter.shape, stride=parameter.stride()).full_tensor()

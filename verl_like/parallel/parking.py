@@ -1,0 +1,66 @@
+"""Moving tensors off the device and back without changing their identity, so every view and reference stays valid."""
+
+import mmap
+import weakref
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a sharded tensor, sharing its memory."""
+    with torch.no_grad():
+        return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+class Parking:
+    """Frees the storage behind some tensors. With `keep`, their content waits in host memory."""
+
+    def __init__(self, keep: bool = True) -> None:
+        self._keep = keep
+        self._parked: list[tuple[torch.UntypedStorage, int]] = []
+        self._copies: list[Tensor] = []  # reused, because pinning memory is slow
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._parked)
+
+    def park(self, tensors: Iterable[Tensor]) -> None:
+        if self._parked:
+            return
+        storages = {(storage := local(tensor).untyped_storage()).data_ptr(): storage for tensor in tensors}
+        self._parked = [(storage, storage.nbytes()) for storage in storages.values()]
+        on_gpu = any(storage.is_cuda for storage, _ in self._parked)
+        if self._keep:
+            if [copy.numel() for copy in self._copies] != [size for _, size in self._parked]:
+                self._copies = [_host_buffer(size, on_gpu) for _, size in self._parked]
+            for (storage, _), copy in zip(self._parked, self._copies, strict=True):
+                copy.copy_(_as_bytes(storage), non_blocking=True)
+        if on_gpu:
+            torch.cuda.synchronize()
+        for storage, _ in self._parked:
+            storage.resize_(0)
+
+    def restore(self) -> None:
+        for index, (storage, size) in enumerate(self._parked):
+            storage.resize_(size)
+            if self._keep:
+                _as_bytes(storage).copy_(self._copies[index], non_blocking=True)
+        self._parked = []
+
+
+def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _host_buffer(size: int, pinned: bool) -> Tensor:
+    """Registered with CUDA by hand, because torch rounds a pinned allocation up to a power of two."""
+    if not pinned or size < 2**20:
+        return torch.empty(size, dtype=torch.uint8)
+    buffer = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)  # whole pages of its own
+    runtime = torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), size, 0))
+    weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.data_ptr()).atexit = False
+    return buffer

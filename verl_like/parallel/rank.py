@@ -1,0 +1,86 @@
+"""What the roles in one worker process share: the device, the process groups and signs of life."""
+
+import contextlib
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from verl_like.errors import Abandoned
+
+# The controller's watchdog ends a stalled run, and names the ranks; the collectives themselves just wait.
+PATIENCE = timedelta(days=1)
+
+
+class Rank:
+    def __init__(self, index: int, world_size: int, device: str, store: dist.Store) -> None:
+        self.index, self.world_size = index, world_size
+        self.device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
+        self.roles: dict[str, Any] = {}
+        self.progress = 0
+        self.asked_to_stop = False
+        self._groups: dict[Any, Any] = {}
+        if device == "cuda":
+            torch.cuda.set_device(self.device)
+        backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=index, world_size=world_size, timeout=PATIENCE)
+        # Background saves must not interleave with the collectives of training.
+        self.saving_group = dist.new_group(backend="gloo", timeout=PATIENCE)
+
+    def mesh(self, shard_size: int) -> DeviceMesh:
+        """Adjacent ranks share one copy of a model. Like every new group, all ranks must ask for it together."""
+        if ("mesh", shard_size) not in self._groups:
+            copies = self.world_size // shard_size
+            shape, names = ((copies, shard_size), ("copy", "shard")) if copies > 1 else ((shard_size,), ("shard",))
+            self._groups["mesh", shard_size] = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
+        return self._groups["mesh", shard_size]
+
+    def neighbours(self, size: int) -> dist.ProcessGroup | None:
+        """This rank's group when adjacent ranks form groups of `size`; None when it is alone."""
+        if size > 1 and size not in self._groups:
+            self._groups[size] = dist.new_subgroups(size, timeout=PATIENCE)[0]
+        return self._groups.get(size)
+
+    def largest(self, value: int, group: dist.ProcessGroup | None = None) -> int:
+        """The maximum over `group` (default: all ranks). It goes through the host, so the device is not waited for."""
+        if self.world_size == 1:
+            return value
+        values = torch.tensor([value])
+        dist.all_reduce(values, dist.ReduceOp.MAX, group)
+        return int(values)
+
+    def tick(self) -> None:
+        """Tell the watchdog that work goes on."""
+        self.progress += 1
+
+    def tick_or_stop(self, among: int | None = None) -> None:
+        """Also drop the work if the run is stopping. Groups of `among` ranks (default: all) decide together."""
+        self.tick()
+        asked = int(self.asked_to_stop)
+        if asked if among == 1 else self.largest(asked, self.neighbours(among) if among else None):
+            raise Abandoned
+
+    def make_room(self, *for_roles: Any) -> None:
+        """Let every other role move what its plan says off the device."""
+        for role in self.roles.values():
+            if role not in for_roles:
+                role.park()
+
+
+def open_store(address: str, world_size: int) -> tuple[dist.Store, int]:
+    """The rendezvous store and its port. Left to itself, torch would listen on every interface."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(address, port, world_size, True, wait_for_workers=False, master_listen_fd=listener.detach())
+    return store, port
+
+
+def usable_cores() -> int:
+    with contextlib.suppress(AttributeError):  # macOS has no affinity
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,0 +1,1 @@
+"""The memory planner: from settings, model shapes and hardware to what each role does. Internal."""

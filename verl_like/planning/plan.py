@@ -1,0 +1,94 @@
+"""What the planner is given and what it decides."""
+
+from dataclasses import dataclass, field
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    parameters: int
+    block_parameters: int  # of the largest block
+    root_parameters: int  # embedding, final norm and head
+    active_parameters: int  # of all blocks, as far as one token uses them
+    layers: int
+    hidden: int
+    intermediate: int  # MLP width per token, over all of its experts
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int  # ids that can be sampled
+    logits: int  # rows of the output layer
+    has_experts: bool
+
+    def forward_flops(self, tokens: float, attended_pairs: float, scored: float) -> float:
+        attention = attended_pairs * 2 * self.heads * self.head_dim * self.layers
+        return 2 * (tokens * self.active_parameters + attention + scored * self.vocabulary * self.hidden)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: str  # "cuda" or "cpu"
+    name: str
+    nodes: int
+    ranks_per_node: int
+    device_bytes: int  # per rank
+    host_bytes: int  # per node
+    has_bfloat16: bool
+    has_vllm: bool
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that one micro-batch holds. A single sequence is never refused."""
+
+    tokens: int  # per device
+    samples: int | None = None
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    dtype: str = "float32"
+    master_dtype: str = "float32"
+    shard_size: int = 1
+    sequence_parallel: int = 1
+    training: Limits = Limits(4096)
+    inference: Limits = Limits(4096)
+    key_cost: float = 0.0  # tokens' worth of memory per prompt token that a response attends to
+    recomputed_layers: int = 0
+    offload_activations: bool = False
+    keep_gathered: bool = False  # gather once and reduce once per mini-batch
+    park_weights: bool = False
+    park_optimizer: bool = False
+    compute_from_host: bool = False
+    compile: bool = False
+
+
+@dataclass(frozen=True)
+class EnginePlan:
+    name: str = "native"
+    dtype: str = "float32"
+    tensor_parallel: int = 1
+    max_length: int = 1024
+    max_requests: int = 256
+    prefill_tokens: int = 4096
+    cache_tokens: int = 16384
+    cache_bytes: int = 0
+    sleep: bool = False
+    graphs: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    hardware: Hardware
+    models: dict[str, ModelPlan]  # actor, and reference and critic where they exist
+    engine: EnginePlan | None
+    peaks: dict[str, int]  # estimated bytes per device, by phase
+    host_bytes: int  # estimated per node
+    checkpoint_bytes: int
+    background_saves: bool
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""Sampling engines and the bridge that gives them the actor's weights. Internal."""

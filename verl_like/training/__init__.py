@@ -1,0 +1,1 @@
+"""Micro-batches, the optimizer and stored tensors. Internal."""

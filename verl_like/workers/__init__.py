@@ -1,0 +1,1 @@
+"""The roles that live on each device."""
