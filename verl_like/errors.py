@@ -13,5 +13,9 @@ class WorkerError(RunError):
     """A worker died, raised or stalled. Rebuilding the workers may help."""
 
 
+class OutOfMemory(RunError):
+    """A device ran out of memory. It would do so again after a restart."""
+
+
 class Abandoned(Exception):
     """Work was dropped half-way because the run was asked to stop."""

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from verl_like.config.roles import ActorConfig, ActorRolloutRefConfig, CriticConfig, KlType, RolloutConfig
+from verl_like.config.roles import ActorConfig, ActorRolloutRefConfig, CriticConfig, FsdpConfig, KlType, RolloutConfig
 from verl_like.config.section import Count, Fraction, Listed, Names, NonNegative, Positive, Section, Whole
 
 
@@ -26,7 +26,15 @@ class DataConfig(Section):
     truncation: Literal["error", "left", "right", "middle"] = "error"
     """Otherwise, which part of a long prompt to cut."""
     prompt_key: str = "prompt"
-    """Column of the prompt: a list of messages, or a string that is used without the chat template."""
+    """Column of the prompt: a list of messages, or a string."""
+    plain_prompts: Literal["raw", "user"] = "raw"
+    """A string is given to the model as it is, or through the chat template as one user message."""
+    answer_key: str | None = None
+    """Column of the ground truth. Unset: `reward_model.ground_truth`, `ground_truth`, `answer` or `solution`."""
+    image_key: str = "images"
+    """Column of the images. Rows that have any are refused."""
+    video_key: str = "videos"
+    """Column of the videos. Rows that have any are refused."""
     reward_fn_key: str = "data_source"
     """Column that selects the scorer and names the validation metrics."""
     shuffle: bool = True
@@ -94,6 +102,8 @@ RewardPolicy = Literal["stop", "skip", "zero"]
 class RewardConfig(Section):
     custom_reward_function: RewardFunctionConfig = RewardFunctionConfig()
     reward_manager: RewardManagerConfig = RewardManagerConfig()
+    skip_special_tokens: bool = True
+    """False leaves special tokens in the text that is scored, apart from the final stop token."""
     num_workers: Count | None = None
     """Scoring processes. Unset: half the cores, at most 8."""
     timeout: Positive = 300.0
@@ -208,6 +218,23 @@ class Config(Section):
     @property
     def rollout(self) -> RolloutConfig:
         return self.actor_rollout_ref.rollout
+
+    def learner(self, role: str) -> ActorConfig | CriticConfig:
+        return self.critic if role == "critic" else self.actor
+
+    def learner_key(self, role: str) -> str:
+        return "critic" if role == "critic" else "actor_rollout_ref.actor"
+
+    def fsdp(self, role: str) -> FsdpConfig:
+        return self.critic.fsdp if role == "critic" else self.actor.fsdp_config
+
+    def recorded(self) -> dict[str, Any]:
+        """As JSON, for files and trackers. The values of environment variables may be secrets, and are left out."""
+        settings = self.model_dump(mode="json")
+        environment = settings["ray_kwargs"]["ray_init"].get("runtime_env") or {}
+        if environment.get("env_vars"):
+            environment["env_vars"] = dict.fromkeys(environment["env_vars"], "...")
+        return settings
 
     @property
     def uses_critic(self) -> bool:

@@ -15,7 +15,9 @@ from verl_like.planning.plan import ModelPlan
 
 def blocks_of(model: Any) -> nn.ModuleList:
     count = model.config.get_text_config().num_hidden_layers
-    return next(part for part in model.get_decoder().modules() if isinstance(part, nn.ModuleList) and len(part) == count)
+    return next(
+        part for part in model.get_decoder().modules() if isinstance(part, nn.ModuleList) and len(part) == count
+    )
 
 
 def arrange_blocks(model: Any, plan: ModelPlan) -> None:

@@ -9,19 +9,21 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from verl_like.models.source import SIDE_FILES
+from verl_like.models.source import SIDE_FILES, ModelSource
 from verl_like.models.weights import Weights, checkpoint_names
 
 SHARD_BYTES = 5 * 10**9
 
 
-def copy_side_files(source: Path, target: Path) -> None:
+def copy_side_files(source: ModelSource, target: Path) -> None:
     """Tokenizer, template, generation defaults and model code, as they are: rebuilding them loses stop ids."""
     target.mkdir(parents=True, exist_ok=True)
     for pattern in SIDE_FILES:
-        for path in source.glob(pattern):
+        for path in source.folder().glob(pattern):
             if not path.name.endswith(".index.json"):
                 shutil.copyfile(path, target / path.name)
+    if source.chat_template:  # this file takes precedence over the tokenizer's settings
+        (target / "chat_template.jinja").write_text(source.chat_template)
 
 
 def write_config(model: Any, dtype: torch.dtype, folder: Path) -> None:

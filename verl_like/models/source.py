@@ -32,12 +32,14 @@ class ModelSource:
     trust_remote_code: bool = False
     overrides: dict[str, Any] = field(default_factory=dict)
     values: bool = False  # a scalar head in place of the language head
+    chat_template: str | None = None  # in place of the tokenizer's
 
     @classmethod
     def of(cls, config: ModelConfig, key: str, values: bool = False) -> "ModelSource":
         path = Path(config.path or "").expanduser()
         location = str(path.resolve()) if path.exists() else config.path or ""
-        return cls(location, key, config.trust_remote_code, config.override_config, values)
+        template = getattr(config, "custom_chat_template", None)
+        return cls(location, key, config.trust_remote_code, config.override_config, values, template)
 
     def folder(self, weights: bool = False) -> Path:
         """The local folder. A hub id is downloaded, its weights only if asked for."""
@@ -111,6 +113,7 @@ class ModelSource:
         unused = sum(experts.numel() * (1 - per_token / len(experts)) for experts in stacked)
         width = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
         total = sum(parameter.numel() for parameter in model.parameters())
+        heads, kv_heads, head_dim = head_layout(config)
         return ModelShape(
             parameters=total,
             block_parameters=max(sizes),
@@ -119,9 +122,9 @@ class ModelSource:
             layers=len(blocks),
             hidden=config.hidden_size,
             intermediate=(width or 4 * config.hidden_size) * per_token,
-            heads=config.num_attention_heads,
-            kv_heads=getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
-            head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
             vocabulary=1 if self.values else min(vocabulary, config.vocab_size),
             logits=config.vocab_size,
             has_experts=bool(stacked),
@@ -144,6 +147,13 @@ class ModelSource:
 
     def _refuse(self, config: Any, reason: str) -> None:
         raise InputError(f"{self.key}.path={self.path}: this {config.model_type} model cannot be trained: {reason}.")
+
+
+def head_layout(config: Any) -> tuple[int, int, int]:
+    """Attention heads, key-value heads, and the width of each."""
+    heads = config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    return heads, kv_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from verl_like.errors import InputError
 from verl_like.models.source import ModelSource
 from verl_like.parallel.fsdp import gather, own_rows
 from verl_like.parallel.parking import local
+from verl_like.parallel.rank import Rank
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -55,9 +56,11 @@ def load_weights(model: Any, source: ModelSource, tick: Callable[[], None] = lam
         local(parameter).copy_(fresh[own_rows(parameter)])
 
 
-def whole_weights(model: Any, dtype: torch.dtype, device: torch.device) -> Weights:
+def whole_weights(model: Any, dtype: torch.dtype, rank: Rank) -> Weights:
     """Every parameter once, gathered when it is asked for. All ranks must consume this together."""
-    return ((name, gather(parameter, dtype, device)) for name, parameter in model.named_parameters())
+    for name, parameter in model.named_parameters():
+        rank.tick()
+        yield name, gather(parameter, dtype, rank.device)
 
 
 def checkpoint_names(model: Any, weights: Weights) -> Weights:

@@ -28,8 +28,12 @@ class Rank:
             torch.cuda.set_device(self.device)
         backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=index, world_size=world_size, timeout=PATIENCE)
-        # Background saves must not interleave with the collectives of training.
-        self.saving_group = dist.new_group(backend="gloo", timeout=PATIENCE)
+
+    def private_group(self, purpose: str) -> dist.ProcessGroup:
+        """All ranks, on the host, for background work whose collectives must not interleave with any others."""
+        if purpose not in self._groups:
+            self._groups[purpose] = dist.new_group(backend="gloo", timeout=PATIENCE)
+        return self._groups[purpose]
 
     def mesh(self, shard_size: int) -> DeviceMesh:
         """Adjacent ranks share one copy of a model. Like every new group, all ranks must ask for it together."""

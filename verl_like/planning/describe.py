@@ -4,6 +4,12 @@ from collections.abc import Iterator
 
 from verl_like.planning.plan import GIB, Limits, ModelPlan, Plan
 
+OUT_OF_MEMORY_ADVICE = (
+    "Have the planner leave more room with a lower trainer.device_memory_gb; or lower the phase's own limit: "
+    "ppo_max_token_len_per_gpu for an update, log_prob_max_token_len_per_gpu for log-probs, "
+    "rollout.gpu_memory_utilization or rollout.max_num_seqs for generation; or set rollout.free_cache_engine=true."
+)
+
 
 def describe(plan: Plan) -> Iterator[str]:
     hardware, actor = plan.hardware, plan.models["actor"]
@@ -24,7 +30,7 @@ def describe(plan: Plan) -> Iterator[str]:
             f"({engine.cache_bytes / GIB:.1f} GiB), {'asleep' if engine.sleep else 'resident'} during training."
         )
     peaks = ", ".join(f"{phase} {peak / GIB:.1f}" for phase, peak in plan.peaks.items())
-    yield f"Estimated peak GiB per device: {peaks}; host per node {plan.host_bytes / GIB:.1f}."
+    yield f"Estimated peak GiB per device: {peaks}; host per node {plan.host_bytes / GIB:.1f} of {hardware.host_bytes / GIB:.0f}."
     yield from plan.notes
 
 

@@ -89,6 +89,5 @@ class Plan:
     engine: EnginePlan | None
     peaks: dict[str, int]  # estimated bytes per device, by phase
     host_bytes: int  # estimated per node
-    checkpoint_bytes: int
     background_saves: bool
     notes: list[str] = field(default_factory=list)

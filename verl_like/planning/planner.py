@@ -57,7 +57,6 @@ def make_plan(
         engine=best.engine,
         peaks={phase: int(peak) for phase, peak in best.peaks.items()},
         host_bytes=int(staged if background and config.trainer.save_freq > 0 else best.host),
-        checkpoint_bytes=states,
         background_saves=background,
         notes=[*requests.notes, *planner.costly_settings(best)],
     )
@@ -65,7 +64,12 @@ def make_plan(
 
 class Planner:
     def __init__(
-        self, config: Config, hardware: Hardware, models: dict[str, ModelRequest], engine: EnginePlan | None, longest: int
+        self,
+        config: Config,
+        hardware: Hardware,
+        models: dict[str, ModelRequest],
+        engine: EnginePlan | None,
+        longest: int,
     ) -> None:
         self.config, self.hardware, self.models, self.engine, self.longest = config, hardware, models, engine, longest
         # The rest goes to the CUDA context, communication buffers and fragmentation.
@@ -140,13 +144,17 @@ class Planner:
                 cache = engine.plan.cache_bytes * engine.plan.sleep
                 peaks["weight sync"] = peaks["generation"] - cache + actor.weights
             # Responses seldom all reach the limit, so half of the worst case is plenty.
-            cost += 0.03 * engine.plan.sleep + 0.5 * max(0.0, 1 - 2 * engine.plan.cache_tokens / self.engine.cache_tokens)
+            cost += 0.03 * engine.plan.sleep + 0.5 * max(
+                0.0, 1 - 2 * engine.plan.cache_tokens / self.engine.cache_tokens
+            )
             idle += engine.idle
         for role, memory in models.items():
             others = idle - memory.idle
             sized = models[role] = self._sized_model(memory, self.models[role].recompute, self.usable - others)
             plan = sized.plan
-            peaks[f"the {role}'s forward pass"] = others + sized.inference(max(plan.inference.tokens, self._least(plan)))
+            peaks[f"the {role}'s forward pass"] = others + sized.inference(
+                max(plan.inference.tokens, self._least(plan))
+            )
             cost += 0.02 * plan.park_weights + 0.05 * plan.park_optimizer
             if sized.trained:
                 peaks[f"the {role}'s update"] = others + sized.training(max(plan.training.tokens, self._least(plan)))

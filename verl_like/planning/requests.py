@@ -40,7 +40,9 @@ class Requests:
     def models(self, shapes: dict[str, ModelShape]) -> dict[str, ModelRequest]:
         config, roles = self.config, self.config.actor_rollout_ref
         inference = self._log_prob_limits(roles.rollout, roles.actor.ulysses_sequence_parallel_size)
-        actor = self._learner(f"{A}.actor", shapes["actor"], roles.actor, roles.actor.fsdp_config, roles.model, inference)
+        actor = self._learner(
+            f"{A}.actor", shapes["actor"], roles.actor, roles.actor.fsdp_config, roles.model, inference
+        )
         found = {"actor": actor}
         if config.uses_reference:
             found["reference"] = self._reference(shapes["actor"])
@@ -83,7 +85,7 @@ class Requests:
         if name == "vllm" and not hardware.has_vllm:
             raise InputError(
                 f"{A}.rollout.name=vllm, but vLLM is not installed for {hardware.device}. "
-                f'Install the `vllm` extra, or set {A}.rollout.name=native.'
+                f"Install the `vllm` extra, or set {A}.rollout.name=native."
             )
         if name != "auto":
             return "vllm" if name == "vllm" else "native"
@@ -104,7 +106,9 @@ class Requests:
         self, key: str, shape: ModelShape, role: LearnerConfig, fsdp: FsdpConfig, model: ModelConfig, inference: Limits
     ) -> ModelRequest:
         size = self._sequence_parallel(key, role.ulysses_sequence_parallel_size, shape)
-        samples = self._samples(role.use_dynamic_bsz, role.ppo_micro_batch_size_per_gpu, role.ppo_micro_batch_size, size)
+        samples = self._samples(
+            role.use_dynamic_bsz, role.ppo_micro_batch_size_per_gpu, role.ppo_micro_batch_size, size
+        )
         ceiling = ModelPlan(
             dtype=fsdp.dtype or self.dtype,
             master_dtype=fsdp.model_dtype,
@@ -145,7 +149,9 @@ class Requests:
         samples = self._samples(role.log_prob_use_dynamic_bsz, *sizes, sequence_parallel)
         return Limits(role.log_prob_max_token_len_per_gpu or INFERENCE_TOKENS[self.hardware.device], samples)
 
-    def _samples(self, dynamic: bool | None, per_gpu: int | None, total: int | None, sequence_parallel: int) -> int | None:
+    def _samples(
+        self, dynamic: bool | None, per_gpu: int | None, total: int | None, sequence_parallel: int
+    ) -> int | None:
         if dynamic or not (per_gpu or total):
             return None
         return per_gpu or max(1, (total or 0) * sequence_parallel // self.hardware.ranks)
@@ -158,7 +164,9 @@ class Requests:
         size = self._dividing(key, wanted)
         if shape.heads % size:
             valid = [n for n in range(1, shape.heads + 1) if shape.heads % n == 0 == self.hardware.ranks % n]
-            raise InputError(f"{key}={size} cannot split the model's {shape.heads} attention heads. Use one of {valid}.")
+            raise InputError(
+                f"{key}={size} cannot split the model's {shape.heads} attention heads. Use one of {valid}."
+            )
         return size
 
     def _dividing(self, key: str, wanted: int) -> int:

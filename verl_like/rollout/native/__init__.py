@@ -1,1 +1,5 @@
-"""The embedded engine: a paged cache and a decoder that keeps the whole batch on the device. Internal."""
+"""The embedded engine: it keeps the whole batch on the device, and needs only torch and transformers."""
+
+from verl_like.rollout.native.engine import NativeEngine
+
+__all__ = ["NativeEngine"]

@@ -1,0 +1,110 @@
+"""Joining a Ray cluster, or starting an embedded one that stays on this machine's loopback."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import ray
+from ray._private import node, ray_constants, utils
+
+from verl_like.errors import InputError
+
+log = logging.getLogger(__name__)
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+EMBEDDED = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this binds Ray to 127.0.0.1
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "GLOO_SOCKET_IFNAME": LOOPBACK,
+    "NCCL_SOCKET_IFNAME": LOOPBACK,
+    "VLLM_HOST_IP": "127.0.0.1",
+    "RAY_worker_niceness": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+OBJECT_STORE_BYTES = 2 * 2**30  # batches are small, and larger ones spill
+
+
+@contextlib.contextmanager
+def connect(ray_init: Mapping[str, Any] | None = None, nodes: int = 1) -> Iterator[None]:
+    """`ray_init` are further arguments of `ray.init`. If this process has Ray running already, that is used."""
+    if ray.is_initialized():
+        yield
+        return
+    arguments = {name: value for name, value in (ray_init or {}).items() if value is not None}
+    # Variables go to each worker when it is made: a job that has its own would refuse them here.
+    extra = {k: v for k, v in (arguments.pop("runtime_env", None) or {}).items() if k != "env_vars" and v is not None}
+    arguments = {"logging_level": logging.ERROR, "runtime_env": extra or None} | arguments
+    address = arguments.pop("address", None) or os.environ.get("RAY_ADDRESS") or _running_cluster()
+    if nodes > 1 and address in (None, "local"):
+        raise InputError(
+            f"trainer.nnodes={nodes} needs a running Ray cluster. Use `ray job submit`, or set RAY_ADDRESS."
+        )
+    try:
+        with _own_sigterm_handler():
+            _start_embedded(arguments) if address in (None, "local") else _join(address, arguments)
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _join(address: str, arguments: dict[str, Any]) -> None:
+    for name in arguments.keys() & {"num_cpus", "num_gpus", "object_store_memory"}:
+        log.info("No effect: ray_kwargs.ray_init.%s=%s (the cluster runs already).", name, arguments.pop(name))
+    if address != "auto" and "://" not in address and not _answers(address):
+        raise InputError(f"No Ray cluster answers at {address} (RAY_ADDRESS or ray_kwargs.ray_init.address).")
+    _init(address, arguments)
+
+
+def _start_embedded(arguments: dict[str, Any]) -> None:
+    """Ray's own processes inherit SIGTERM as blocked, so that they outlive a pre-emption until the run has saved."""
+    os.environ.update(EMBEDDED)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+            if not arguments.get("include_dashboard"):
+                # That process asks the cloud metadata addresses who hosts it, even with usage statistics off.
+                stack.enter_context(mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None))
+            _init("local", {"include_dashboard": False, "object_store_memory": OBJECT_STORE_BYTES} | arguments)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _init(address: str, arguments: dict[str, Any]) -> None:
+    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
+    try:
+        ray.init(address, **arguments)
+    except (ConnectionError, TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"Ray cannot start (see ray_kwargs.ray_init): {error}") from None
+
+
+def _running_cluster() -> str | None:
+    """The one that `ray start` made on this machine. Its note outlives a crash."""
+    address = utils.read_ray_address()
+    return address if address and _answers(address) else None
+
+
+def _answers(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _own_sigterm_handler() -> Iterator[None]:
+    """`ray.init` installs one that exits at once."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # outside the main thread, Ray could not have changed it either
+            signal.signal(signal.SIGTERM, handler)

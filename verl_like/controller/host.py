@@ -1,0 +1,93 @@
+"""The Ray actor that holds one rank and all the roles on it."""
+
+import ctypes
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+import torch
+import torch.distributed as dist
+
+from verl_like.parallel.rank import Rank, open_store, usable_cores
+
+ASIDE = "aside"
+
+
+@ray.remote(concurrency_groups={ASIDE: 8})
+class Host:
+    """Calls run in order on one thread. Those marked as aside are answered even while that thread is stuck."""
+
+    def __init__(self) -> None:
+        # The driver decides what a pre-emption means. Python would let only the main thread say so.
+        ctypes.CDLL(None).signal(int(signal.SIGTERM), ctypes.c_void_p(int(signal.SIG_IGN)))
+        logging.basicConfig(format="%(message)s")
+        self._rank: Rank | None = None
+        self._store: dist.Store | None = None
+        self._thread = threading.get_ident()
+
+    def open_store(self, world_size: int) -> tuple[str, int]:
+        address = ray.util.get_node_ip_address()
+        self._store, port = open_store(address, world_size)
+        return address, port
+
+    def join(self, index: int, world_size: int, ranks_per_node: int, device: str, address: str, port: int) -> None:
+        self._thread = threading.get_ident()
+        # vLLM reads these. Ray shows each worker only its own GPU.
+        place = {"RANK": index, "LOCAL_RANK": 0, "WORLD_SIZE": world_size, "MASTER_ADDR": address, "MASTER_PORT": port}
+        os.environ.update({name: str(value) for name, value in place.items()})
+        torch.set_num_threads(max(1, min(usable_cores() // ranks_per_node, 4 if device == "cuda" else 64)))
+        self._rank = Rank(index, world_size, device, self._store or dist.TCPStore(address, port, world_size))
+
+    def create(self, role: str, worker_class: type, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> int:
+        """Returns the size of the role's shares."""
+        assert self._rank is not None
+        self._rank.roles[role] = worker = worker_class(self._rank, *arguments, **keywords)
+        gc.freeze()  # a collection that walks the libraries and the model would stall the device
+        return worker.share_size
+
+    def remove_roles(self) -> None:
+        assert self._rank is not None
+        self._rank.roles.clear()
+        gc.unfreeze()
+        gc.collect()
+
+    def call(self, role: str, method: str, wanted: bool, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        result = self._method(role, method)(*arguments, **keywords)
+        return result if wanted else None
+
+    def stream(
+        self, role: str, method: str, wanted: bool, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Iterator[Any]:
+        for item in self._method(role, method)(*arguments, **keywords):
+            if wanted:
+                yield item
+
+    @ray.method(concurrency_group=ASIDE)
+    def call_aside(self, *call: Any) -> Any:
+        return self.call(*call)
+
+    @ray.method(concurrency_group=ASIDE)
+    def progress(self) -> int:
+        return self._rank.progress if self._rank else 0
+
+    @ray.method(concurrency_group=ASIDE)
+    def ask_to_stop(self, asked: bool) -> None:
+        if self._rank:
+            self._rank.asked_to_stop = asked
+
+    @ray.method(concurrency_group=ASIDE)
+    def stack(self) -> str:
+        frames = traceback.extract_stack(sys._current_frames().get(self._thread))
+        return "".join(traceback.format_list([frame for frame in frames if "/ray/" not in frame.filename][-12:]))
+
+    def _method(self, role: str, method: str) -> Any:
+        assert self._rank is not None
+        self._rank.tick()
+        return getattr(self._rank.roles[role], method)

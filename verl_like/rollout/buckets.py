@@ -1,0 +1,7 @@
+"""The batch sizes that get a CUDA graph."""
+
+
+def batch_sizes(largest: int) -> list[int]:
+    """Ascending. Small batches are bound by reading the weights, so padding them costs little."""
+    ladder = [4, 16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, largest, 128)]
+    return [*(size for size in ladder if size < largest), largest]

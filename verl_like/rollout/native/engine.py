@@ -1,0 +1,88 @@
+"""The native engine: admit, prefill, decode a round, look at what ended."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+
+from verl_like.models.source import ModelSource
+from verl_like.models.weights import Weights
+from verl_like.parallel.parking import Parking
+from verl_like.planning.memory import PAGE_TOKENS
+from verl_like.planning.plan import EnginePlan
+from verl_like.rollout.buckets import batch_sizes
+from verl_like.rollout.engine import Completion, Request
+from verl_like.rollout.native.decoder import Decoder
+from verl_like.rollout.native.model import CachedModel
+from verl_like.rollout.native.scheduler import Scheduler
+
+# Steps between two looks at which rows have ended. A look stalls a GPU; a row that has ended wastes the round's rest.
+ROUND_STEPS = {"cuda": 16, "cpu": 1}
+
+
+class NativeEngine:
+    @torch.no_grad()
+    def __init__(
+        self,
+        device: torch.device,
+        source: ModelSource,
+        plan: EnginePlan,
+        vocabulary: int,
+        stop_ids: Sequence[int],
+        graph_sizes: Sequence[int] | None = None,
+        round_steps: int | None = None,
+    ) -> None:
+        page_tokens, round_steps = PAGE_TOKENS[device.type], round_steps or ROUND_STEPS[device.type]
+        self.scheduler = Scheduler(plan, page_tokens, round_steps, stop_ids)
+        self._model = CachedModel(source, plan, vocabulary, device, self.scheduler.page_count, page_tokens)
+        # A size of 1 would be compiled separately.
+        sizes = sorted({max(2, size) for size in (*(graph_sizes or batch_sizes(plan.max_requests)), plan.max_requests)})
+        self._decoder = Decoder(self._model, self.scheduler.table.shape, round_steps, sizes if plan.graphs else ())
+        self._weights, self._cache = Parking(keep=False), Parking(keep=False)
+        self._loaded = False
+        if plan.sleep:
+            self.sleep()
+
+    @property
+    def busy(self) -> bool:
+        return self.scheduler.busy
+
+    def add(self, requests: Sequence[Request]) -> None:
+        if self._cache.in_use or not self._loaded:
+            raise RuntimeError("The engine has no weights or is asleep.")
+        self.scheduler.add(requests)
+
+    def abort(self, ids: Collection[int]) -> None:
+        self.scheduler.abort(ids)
+
+    @torch.no_grad()
+    def step(self) -> list[Completion]:
+        scheduler = self.scheduler
+        while True:
+            admission = scheduler.admit()
+            self._model.prefill(admission)
+            if not admission.prefills:
+                break
+        running, steps = scheduler.next_round()
+        if not steps:
+            return []
+        return scheduler.record(running, *self._decoder.run(scheduler.slots[running], scheduler.table[running], steps))
+
+    @torch.no_grad()
+    def load_weights(self, weights: Weights) -> None:
+        if self.busy:
+            raise RuntimeError("Weights cannot change while requests run.")
+        self._weights.restore()
+        self._model.load(weights)
+        self._loaded = True
+
+    def sleep(self) -> None:
+        self._decoder.forget_graphs()
+        self._weights.park(self._model.parameters.values())
+        self._cache.park(self._model.caches)
+        self._loaded = False
+
+    def wake(self) -> None:
+        if self._cache.in_use:
+            self._cache.restore()
+            for cache in self._model.caches:  # a NaN that is left in memory would survive a weight of 0
+                cache.zero_()

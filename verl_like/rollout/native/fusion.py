@@ -1,0 +1,52 @@
+"""Sibling projections of one input as one matrix product, without touching the model's code."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+class _Fused(nn.Module):
+    """The first sibling that is called computes for all, and the others pick up their parts."""
+
+    def __init__(self, layers: list[nn.Linear]) -> None:
+        super().__init__()
+        self.sizes = [layer.out_features for layer in layers]
+        self.weight, self.bias = _joined(layers, "weight"), _joined(layers, "bias")
+        self.parts: dict[int, Tensor] = {}
+
+    def forward(self, index: int, hidden: Tensor) -> Tensor:
+        if not self.parts:
+            self.parts.update(enumerate(F.linear(hidden, self.weight, self.bias).split(self.sizes, -1)))
+        return self.parts.pop(index)
+
+
+class _Part(nn.Module):
+    def __init__(self, fused: _Fused, index: int) -> None:
+        super().__init__()
+        self.fused, self.index = fused, index
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.fused(self.index, hidden)
+
+
+def _joined(layers: list[nn.Linear], name: str) -> nn.Parameter | None:
+    """The layers' own parameters become views of the result, so that loading them fills it."""
+    parts = [getattr(layer, name) for layer in layers]
+    if parts[0] is None:
+        return None
+    joined = torch.cat(parts)
+    for part, view in zip(parts, joined.split([len(part) for part in parts]), strict=True):
+        part.data = view
+    return nn.Parameter(joined, requires_grad=False)
+
+
+def fuse_projections(model: nn.Module) -> None:
+    for module in list(model.modules()):
+        for names in SIBLINGS:
+            layers = [layer for name in names if type(layer := getattr(module, name, None)) is nn.Linear]
+            if len(layers) == len(names) and len({(layer.in_features, layer.bias is None) for layer in layers}) == 1:
+                fused = _Fused(layers)
+                for index, name in enumerate(names):
+                    setattr(module, name, _Part(fused, index))

@@ -1,0 +1,91 @@
+"""Sampling with noise that is a function of a request's seed and the token's position, and of nothing else.
+
+The draw has two levels: a Gumbel draw among blocks of logits, by their log-sum-exp, and another within that block.
+This is exact, and needs noise for a few hundred entries, not for the whole vocabulary.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from verl_like.models.compilation import compile_rows
+from verl_like.models.heads import NEVER, ROW_BLOCK, LogitRule
+
+WORD = 2**32 - 1
+LOWEST_LOG_RATIO = -32.0  # of a token that top-p keeps, to the likeliest
+BISECTIONS = 24
+
+
+class Sampler:
+    def __init__(self, rule: LogitRule, compile: bool) -> None:
+        self._rule = rule
+        self._kernel: Callable[[Any], Any] = compile_rows if compile else lambda function: function
+
+    def __call__(self, raw: Tensor, rows: dict[str, Tensor], most_k: int, uses_top_p: bool) -> tuple[Tensor, Tensor]:
+        """The token and its log-probability, for each row of the output layer's `raw` result.
+
+        `most_k` is at least the largest top-k among the rows; with 0, and without `uses_top_p`, no cut is looked for.
+        """
+        temperature = rows["temperature"]
+        floor = torch.full_like(temperature, NEVER)
+        if most_k or uses_top_p:
+            logits = self._kernel(_tempered)(raw, temperature, self._rule)
+            if most_k:
+                best = logits.topk(min(most_k, logits.shape[1])).values
+                kth = best.gather(1, (rows["top_k"] - 1).clamp(0, best.shape[1] - 1)[:, None])[:, 0]
+                floor = torch.where(rows["top_k"] > 0, kth, floor)
+            if uses_top_p:
+                floor = self._nucleus(logits, floor, rows["top_p"])
+        return self._kernel(_draw)(raw, temperature, floor, rows["seed"], rows["length"], self._rule)
+
+    def _nucleus(self, logits: Tensor, floor: Tensor, top_p: Tensor) -> Tensor:
+        """The highest floor that leaves at least `top_p` of the probability. Bisection is faster than sorting."""
+        top, mass = logits.amax(1), self._kernel(_mass_from)
+        wanted = top_p * mass(logits, top, floor)
+        low = torch.full_like(top, LOWEST_LOG_RATIO)
+        for halving in range(BISECTIONS + 1):
+            higher = low - LOWEST_LOG_RATIO / 2**halving
+            low = torch.where(mass(logits, top, top + higher) >= wanted, higher, low)
+        return torch.where(top_p < 1, torch.maximum(top + low, floor), floor)
+
+
+def _tempered(raw: Tensor, temperature: Tensor, rule: LogitRule) -> Tensor:
+    return rule.logits(raw, torch.where(temperature > 0, temperature, 1)[:, None])
+
+
+def _mass_from(logits: Tensor, top: Tensor, floor: Tensor) -> Tensor:
+    return torch.where(logits >= floor[:, None], (logits - top[:, None]).exp(), 0).sum(1)
+
+
+def _draw(
+    raw: Tensor, temperature: Tensor, floor: Tensor, seed: Tensor, position: Tensor, rule: LogitRule
+) -> tuple[Tensor, Tensor]:
+    logits = _tempered(raw, temperature, rule)
+    logits = torch.where(logits >= floor[:, None], logits, NEVER)
+    blocks = F.pad(logits, (0, -logits.shape[1] % ROW_BLOCK), value=NEVER).unflatten(1, (-1, ROW_BLOCK))
+    tops = blocks.amax(2)
+    masses = tops + (blocks - tops[:, :, None]).exp().sum(2).log()
+    sampled = (temperature > 0)[:, None]
+    block = torch.where(sampled, masses + _gumbel(seed, position, ROW_BLOCK, masses.shape[1]), tops).argmax(1)
+    inner = blocks.gather(1, block[:, None, None].expand(-1, 1, ROW_BLOCK))[:, 0]
+    choice = torch.where(sampled, inner + _gumbel(seed, position, 0, ROW_BLOCK), inner).argmax(1)
+    return block * ROW_BLOCK + choice, inner.gather(1, choice[:, None])[:, 0] - masses.logsumexp(1)
+
+
+def _gumbel(seed: Tensor, position: Tensor, first: int, count: int) -> Tensor:
+    """[rows, count]: entries `first` and up of each row's stream at this position."""
+    start = _scrambled((seed & WORD) ^ _scrambled(position))[:, None]
+    salt = _scrambled(((seed >> 32) + position) & WORD)[:, None]
+    bits = _scrambled(_scrambled((start + torch.arange(first, first + count, device=seed.device)) & WORD) ^ salt)
+    uniform = ((bits >> 9).float() + 0.5) / 2**23
+    return -(-uniform.log()).log()
+
+
+def _scrambled(word: Tensor) -> Tensor:
+    """A permutation of 32-bit words, computed in int64 without overflow."""
+    for multiplier in (0x21F0AAAD, 0x735A2D97):
+        word = ((word ^ (word >> 15)) * multiplier) & WORD
+    return word ^ (word >> 15)

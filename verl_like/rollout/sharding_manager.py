@@ -1,0 +1,48 @@
+"""The one bridge between the actor's shards and an engine."""
+
+from typing import Any, Protocol
+
+import torch
+
+from verl_like.models.weights import whole_weights
+from verl_like.parallel.rank import Rank
+from verl_like.planning.plan import EnginePlan
+from verl_like.rollout.engine import Engine
+
+
+class Policy(Protocol):
+    model: Any
+    version: int
+
+    def restore(self) -> None: ...
+
+    def park(self) -> None: ...
+
+
+class ShardingManager:
+    def __init__(self, rank: Rank, policy: Policy, engine: Engine, plan: EnginePlan) -> None:
+        self._rank, self._policy, self._engine, self._plan = rank, policy, engine, plan
+        self._version: int | None = None  # of the weights that the engine holds
+
+    def enter(self) -> None:
+        """Make the engine ready, with the policy's present weights. All ranks together."""
+        rank = self._rank
+        if self._version != self._policy.version:
+            self._policy.restore()
+            self._hand_over_memory()
+            self._engine.load_weights(whole_weights(self._policy.model, getattr(torch, self._plan.dtype), rank))
+            self._version = self._policy.version
+        self._policy.park()
+        self._hand_over_memory()
+        self._engine.wake()
+
+    def leave(self) -> None:
+        """Hand the engine's memory back, if the plan needs it."""
+        if self._plan.sleep and self._version is not None:
+            self._engine.sleep()
+            self._version = None
+
+    def _hand_over_memory(self) -> None:
+        """vLLM has an allocator of its own, which cannot use what torch keeps in reserve."""
+        if self._plan.sleep and self._plan.name == "vllm":
+            torch.cuda.empty_cache()

@@ -1,0 +1,197 @@
+"""vLLM in this process. The only file that imports it, and the only one that relies on its private names."""
+
+import gc
+import os
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from verl_like.config.roles import RolloutConfig
+from verl_like.errors import InputError
+from verl_like.models.source import ModelSource
+from verl_like.models.weights import Weights, checkpoint_names
+from verl_like.parallel.rank import Rank
+from verl_like.planning.plan import EnginePlan
+from verl_like.rollout.buckets import batch_sizes
+from verl_like.rollout.engine import Completion, Request, Sampling
+
+SETTINGS = {
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_DO_NOT_TRACK": "1",
+    "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",  # lengths were checked against the model before
+}
+
+
+class VllmEngine:
+    def __init__(
+        self,
+        rank: Rank,
+        source: ModelSource,
+        plan: EnginePlan,
+        config: RolloutConfig,
+        vocabulary: int,
+        stop_ids: Sequence[int],
+    ) -> None:
+        self._on_gpu = rank.device.type == "cuda"
+        _prepare_process(self._on_gpu)
+        from vllm import LLM
+
+        self._plan, self._stop_ids, self._skeleton = plan, list(stop_ids), source.skeleton()
+        self._llm = LLM(**_arguments(rank, source, plan, config))
+        self._engine = self._llm.llm_engine
+        self._model = self._llm.apply_model(lambda model: model)[0]
+        # Experts are laid out anew after loading, which only vLLM's slower reloading does again.
+        self._loads_in_place = all(parameter.ndim < 3 for parameter in self._skeleton.parameters())
+        self._model.logits_processor.register_forward_hook(partial(_mask_spare_ids, vocabulary))
+        self._running: dict[str, Request] = {}
+        self._asleep: set[str] = set()
+        self._loaded = False
+        if plan.sleep:
+            self.sleep()
+        gc.freeze()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running)
+
+    def add(self, requests: Sequence[Request]) -> None:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        if self._asleep or not self._loaded:
+            raise RuntimeError("The engine has no weights or is asleep.")
+        for request in requests:
+            sampling: Sampling = request.sampling
+            parameters = SamplingParams(
+                temperature=sampling.temperature,
+                top_k=sampling.top_k,
+                top_p=sampling.top_p,
+                seed=request.seed,
+                max_tokens=min(request.max_tokens, self._plan.max_length - len(request.prompt_ids)),
+                ignore_eos=True,  # only our own stop ids count
+                stop_token_ids=[] if sampling.ignore_eos else self._stop_ids,
+                logprobs=0 if request.log_probs else None,
+                flat_logprobs=True,
+                detokenize=False,
+                output_kind=RequestOutputKind.FINAL_ONLY,
+                skip_clone=True,
+            )
+            prompt = {"type": "token", "prompt_token_ids": request.prompt_ids.tolist()}
+            self._engine.add_request(str(request.id), prompt, parameters)
+            self._running[str(request.id)] = request
+
+    def abort(self, ids: Collection[int]) -> None:
+        self._engine.abort_request([name for name in map(str, ids) if self._running.pop(name, None)])
+
+    def step(self) -> list[Completion]:
+        gc.disable()  # each step makes objects per request, and collections would take a large part of the time
+        try:
+            return [self._completion(output) for output in self._engine.step() if output.finished]
+        finally:
+            if not self._running:
+                gc.enable()
+
+    @torch.no_grad()
+    def load_weights(self, weights: Weights) -> None:
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+        self._wake("weights")
+        named = checkpoint_names(self._skeleton, weights)
+        if self._loads_in_place:
+            loaded = self._model.load_weights(named)
+        else:
+            dtype = getattr(torch, self._plan.dtype)
+            with set_current_vllm_config(self._engine.vllm_config):
+                initialize_layerwise_reload(self._model)
+                loaded = self._model.load_weights((name, tensor.to(dtype)) for name, tensor in named)
+                finalize_layerwise_reload(self._model, self._engine.model_config)
+        if missing := sorted({name for name, _ in self._model.named_parameters()} - set(loaded)):
+            raise RuntimeError(f"vLLM got no weights for {len(missing)} parameters, such as {missing[0]}.")
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM could not drop its prefix cache, which older weights made.")
+        self._loaded = True
+
+    def sleep(self) -> None:
+        if self._on_gpu and not self._asleep:
+            self._llm.sleep(level=2)
+        self._asleep, self._loaded = {"weights", "kv_cache"}, False
+
+    def wake(self) -> None:
+        self._wake("kv_cache")
+
+    def _wake(self, part: str) -> None:
+        if self._on_gpu and part in self._asleep:
+            self._llm.wake_up([part])
+        self._asleep.discard(part)
+
+    def _completion(self, output: Any) -> Completion:
+        request, found = self._running.pop(output.request_id), output.outputs[0]
+        log_probs = None
+        if request.log_probs:  # the sampled token comes first at each position
+            log_probs = np.array(found.logprobs.logprobs, np.float32)[found.logprobs.start_indices]
+        if found.finish_reason not in ("stop", "length"):
+            raise RuntimeError(f"vLLM ended a request with {found.finish_reason!r}.")
+        return Completion(request.id, np.array(found.token_ids, np.int32), log_probs, found.finish_reason)
+
+
+def _prepare_process(on_gpu: bool) -> None:
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    for name, value in SETTINGS.items():
+        os.environ.setdefault(name, value)
+    if on_gpu:
+        # This runner keeps its state on the device, and seeds each request at no cost.
+        os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "1")
+        return
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # vLLM would compile its sampler for half a minute
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    from vllm import _custom_ops
+
+    _custom_ops._supports_onednn = False  # oneDNN keeps packed copies of weights, which a sync would leave stale
+
+
+def _arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: RolloutConfig) -> dict[str, Any]:
+    from vllm import EngineArgs
+
+    on_gpu, extra = rank.device.type == "cuda", config.engine_kwargs.vllm
+    if unknown := sorted(extra.keys() - EngineArgs.__dataclass_fields__.keys()):
+        raise InputError(f"actor_rollout_ref.rollout.engine_kwargs.vllm.{unknown[0]} is no argument of this vLLM.")
+    least = max(plan.max_requests, 0 if config.enable_chunked_prefill else plan.max_length)
+    arguments = {
+        "model": str(source.folder()),
+        "trust_remote_code": source.trust_remote_code,
+        "hf_overrides": source.overrides,
+        "skip_tokenizer_init": True,
+        "load_format": "dummy",
+        "dtype": plan.dtype,
+        "generation_config": "vllm",  # not the checkpoint's sampling defaults
+        "logprobs_mode": "processed_logprobs",
+        "distributed_executor_backend": "external_launcher",
+        "tensor_parallel_size": plan.tensor_parallel,
+        "disable_custom_all_reduce": True,  # it needs to see the other ranks' GPUs
+        "seed": config.seed,
+        "max_model_len": plan.max_length,
+        "max_num_seqs": plan.max_requests,
+        "max_num_batched_tokens": max(plan.prefill_tokens, least),
+        "enable_chunked_prefill": config.enable_chunked_prefill,
+        "enable_prefix_caching": config.enable_prefix_caching,
+        "kv_cache_memory_bytes": plan.cache_bytes,
+        "gpu_memory_utilization": 0.01,  # with the cache's size given, only a check of free memory reads it
+        "enable_sleep_mode": plan.sleep and on_gpu,
+        "enforce_eager": not plan.graphs,
+        "disable_log_stats": True,
+    }
+    if plan.graphs:
+        sizes = list(config.cudagraph_capture_sizes or batch_sizes(plan.max_requests))
+        arguments["compilation_config"] = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": sizes}
+    return arguments | extra
+
+
+def _mask_spare_ids(vocabulary: int, module: Any, inputs: Any, logits: Tensor | None) -> None:
+    if logits is not None and logits.shape[-1] > vocabulary:
+        logits[..., vocabulary:] = -torch.inf

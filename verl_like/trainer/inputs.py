@@ -1,0 +1,32 @@
+"""Checks of the model and the data against each other, for any kind of training."""
+
+from verl_like.config import Config
+from verl_like.data.tokenizer import Tokenizer
+from verl_like.errors import InputError
+from verl_like.models.source import ModelSource
+
+
+def policy_and_tokenizer(config: Config) -> tuple[ModelSource, Tokenizer]:
+    source = ModelSource.of(config.actor_rollout_ref.model, "actor_rollout_ref.model")
+    source.config()  # a folder that holds no model is named as that, not for its missing tokenizer
+    trusted = source.trust_remote_code or config.data.trust_remote_code
+    return source, Tokenizer(source.folder(), trusted, source.chat_template, config.data.apply_chat_template_kwargs)
+
+
+def count_steps(config: Config, rows: int, rows_per_step: int, key: str = "data.train_batch_size") -> int:
+    if rows < rows_per_step:
+        raise InputError(f"{key}={rows_per_step}, but data.train_files has only {rows} usable rows. Use 1 to {rows}.")
+    return config.trainer.total_training_steps or config.trainer.total_epochs * (rows // rows_per_step)
+
+
+def check_length(source: ModelSource, longest: int, advice: str) -> None:
+    config = source.config().get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    limit = getattr(config, "max_position_embeddings", None) or longest
+    if rope.get("rope_type") == "yarn":
+        limit = max(limit, int(rope.get("factor", 1) * rope.get("original_max_position_embeddings", limit)))
+    if longest > limit:
+        raise InputError(
+            f"Sequences can reach {longest} tokens, and {source.key}.path has {limit} positions. {advice}, or raise "
+            f"{source.key}.override_config.max_position_embeddings."
+        )

@@ -1,0 +1,52 @@
+"""What the run loop needs from a kind of training."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from verl_like.controller import ResourcePool, WorkerGroup
+from verl_like.data.order import Position
+from verl_like.models.source import ModelSource
+from verl_like.planning.plan import Hardware, ModelShape, Plan
+from verl_like.tracking.timings import Timings
+from verl_like.tracking.trackers import Tracker
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All state outside the models. Schedules and random draws follow from the step, so they have none."""
+
+    run_id: str
+    step: int = 0  # the last that was completed
+    position: Position = Position()
+    kl_coefficient: float | None = None  # None until it has been adapted
+    skipped_updates: dict[str, int] = field(default_factory=dict)  # in a row, by role
+
+
+class Trainer(Protocol):
+    """A job's workers, and the steps that drive them."""
+
+    @property
+    def learners(self) -> Mapping[str, WorkerGroup]:
+        """The roles that a checkpoint holds."""
+
+    def step(self, progress: Progress, timed: Timings) -> tuple[Progress, dict[str, float]]:
+        """It may raise `Abandoned`, but only while no weight has changed."""
+
+    def validate(self, step: int, tracker: Tracker) -> dict[str, float]: ...
+
+
+class Job(Protocol):
+    """Checked inputs. Building one loads no weights and needs no cluster."""
+
+    total_steps: int
+    sources: dict[str, ModelSource]  # of the trained roles
+    shapes: dict[str, ModelShape]
+
+    def describe(self) -> str: ...
+
+    def plan(self, hardware: Hardware) -> Plan: ...
+
+    def start(self, pool: ResourcePool, plan: Plan) -> Trainer: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,80 @@
+"""The loop around the steps: validate, save, log."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from verl_like.config import Config
+from verl_like.controller import ResourcePool, WorkerGroup
+from verl_like.errors import Abandoned
+from verl_like.planning.plan import Plan
+from verl_like.tracking.timings import Timings
+from verl_like.tracking.trackers import Tracker
+from verl_like.trainer.checkpoints import Checkpoints
+from verl_like.trainer.job import Progress, Trainer
+from verl_like.trainer.metrics import of_speed
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Loop:
+    config: Config
+    plan: Plan
+    pool: ResourcePool
+    devices: WorkerGroup
+    trainer: Trainer
+    checkpoints: Checkpoints
+    tracker: Tracker
+    total_steps: int
+    progress: Progress
+
+    def run(self) -> None:
+        """To the last step, or until the pool is asked to stop."""
+        settings, first = self.config.trainer, self.progress.step
+        try:
+            if settings.val_before_train or settings.val_only:
+                self.pool.stage = "the first validation"
+                self.tracker.log(first, self.trainer.validate(first, self.tracker))
+            while self.progress.step < self.total_steps:
+                self.pool.check_stop()
+                self._step()
+        except Abandoned:
+            log.warning("SIGTERM: stopping after step %d.", self.progress.step)
+            if self.checkpoints.saves and self.progress.step > first:
+                self._save()
+        self.checkpoints.wait()
+
+    def _step(self) -> None:
+        settings, step, timed = self.config.trainer, self.progress.step + 1, Timings()
+        self.pool.stage = f"step {step}"
+        self.checkpoints.wait(only_if_done=True)
+        with self._profiled(step):
+            self.progress, metrics = self.trainer.step(self.progress, timed)
+        if self._due(settings.save_freq):
+            with timed("save_checkpoint"):
+                self._save()
+        if self._due(settings.test_freq):
+            with timed("testing"), contextlib.suppress(Abandoned):
+                metrics |= self.trainer.validate(step, self.tracker)
+        memory = self.devices.memory()
+        metrics |= {f"perf/{name}": max(rank[name] for rank in memory) for name in memory[0]}
+        metrics |= {"training/global_step": step, "training/epoch": self.progress.position.epoch} | timed.metrics()
+        self.tracker.log(step, metrics | of_speed(metrics, self.pool.size))
+
+    def _due(self, every: int) -> bool:
+        return every > 0 and (self.progress.step % every == 0 or self.progress.step == self.total_steps)
+
+    def _save(self) -> None:
+        self.checkpoints.save(self.trainer.learners, self.progress, self.plan.background_saves)
+
+    @contextlib.contextmanager
+    def _profiled(self, step: int) -> Iterator[None]:
+        profiler = self.config.global_profiler
+        if step in profiler.steps:
+            self.devices.start_profile()
+        yield
+        if step in profiler.steps:
+            self.devices.stop_profile(Path(profiler.save_path).expanduser().resolve(), step)

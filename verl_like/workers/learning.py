@@ -1,0 +1,96 @@
+"""What the trained roles share: a sharded model with its optimizer, and their checkpoints."""
+
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from verl_like.config.roles import OptimConfig
+from verl_like.dispatch import worker_method
+from verl_like.models import export
+from verl_like.models.packed_model import Head
+from verl_like.models.source import ModelSource
+from verl_like.models.weights import whole_weights
+from verl_like.parallel.rank import Rank
+from verl_like.planning.plan import ModelPlan
+from verl_like.training import tensor_store
+from verl_like.training.learner import Learner
+from verl_like.training.sharded_model import ShardedModel
+from verl_like.workers.base import Worker
+
+
+class LearningWorker(Worker):
+    def __init__(
+        self, rank: Rank, source: ModelSource, plan: ModelPlan, optim: OptimConfig, make_head: Callable[[Any], Head]
+    ) -> None:
+        super().__init__(rank)
+        rank.make_room()
+        self.share_size = plan.sequence_parallel
+        self.model = ShardedModel(rank, source, plan, make_head, trained=True)
+        self.learner = Learner(self.model, optim)
+        self._saving_group = rank.private_group(f"saving {type(self).__name__}")
+        self._saving: Future[Any] | None = None
+        self._failure: str | None = None
+
+    def park(self) -> None:
+        self.model.park()
+        self.learner.park()
+
+    @worker_method()
+    def start_saving(self, folder: Path, contents: Collection[str], background: bool) -> None:
+        """Training may go on as soon as this returns."""
+        tensors, self._saving, self._failure = self._tensors(contents), None, None
+        try:
+            self._write_hf_folder(folder / "huggingface", "hf_model" in contents)
+        except (OSError, SafetensorError) as error:  # the other ranks must not be left alone in the collectives below
+            self._failure = str(error)
+        if tensors:
+            self._saving = tensor_store.start_saving(tensors, folder / "state", self._saving_group, background)
+
+    @worker_method(aside=True)
+    def finish_saving(self, folder: Path) -> str | None:
+        """Wait for the files. Returns what went wrong, if anything did."""
+        written = 0
+        while self._saving and wait([self._saving], 1).not_done:
+            if (size := sum(path.stat().st_size for path in folder.glob("state/*.distcp"))) > written:
+                written = size
+                self.rank.tick()
+        saving, self._saving = self._saving, None
+        return self._failure or (tensor_store.failure_of(saving) if saving else None)
+
+    @worker_method()
+    def load(self, folder: Path, contents: Collection[str]) -> None:
+        if tensors := self._tensors(contents):
+            tensor_store.load(tensors, folder / "state", self._saving_group)
+            self.model.version += 1
+
+    def _tensors(self, contents: Collection[str]) -> dict[str, Tensor]:
+        self.rank.make_room(self)
+        self.model.restore()
+        tensors: dict[str, Tensor] = {}
+        if "model" in contents:
+            tensors |= {f"model.{name}": parameter.detach() for name, parameter in self.model.parameters.items()}
+        if "optimizer" in contents:
+            self.learner.restore()
+            optimizer = self.learner.optimizer
+            tensors |= {
+                f"optimizer.{name}": t for name, t in (optimizer.moments | {"updates": optimizer.updates}).items()
+            }
+        return tensors
+
+    def _write_hf_folder(self, folder: Path, with_weights: bool) -> None:
+        model, dtype = self.model.model, getattr(torch, self.model.plan.master_dtype)
+        weights = iter(whole_weights(model, dtype, self.rank) if with_weights else ())
+        try:
+            if self.rank.index == 0:
+                export.copy_side_files(self.model.source, folder)
+                export.write_config(model, dtype, folder)
+                if with_weights:
+                    export.write_weights(model, weights, dtype, folder)
+        finally:
+            for _ in weights:  # every rank joins every gather
+                pass
