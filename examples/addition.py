@@ -12,10 +12,10 @@ from pathlib import Path
 HELD_OUT_PAIRS = 50
 
 
-def compute_score(solution_str: str, ground_truth: int) -> float:
-    """1 if the reply ends on the sum."""
-    ending = re.search(r"(\d+)\.?\s*$", solution_str)
-    return float(ending is not None and int(ending[1]) == ground_truth)
+def compute_score(solution_str: str, ground_truth: int, extra_info: dict[str, object]) -> float:
+    """1 if the reply ends within the length limit, and its last number is the sum."""
+    numbers = re.findall(r"\d+", solution_str)
+    return float(extra_info["finish_reason"] == "stop" and numbers[-1:] == [str(ground_truth)])
 
 
 def row(a: int, b: int) -> dict[str, object]:

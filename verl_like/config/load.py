@@ -23,6 +23,20 @@ log = logging.getLogger(__name__)
 
 def load_config(settings: Mapping[str, Any]) -> Config:
     """Check `settings`, given by dotted keys or as nested mappings. The last value of a key wins."""
+    config, ignored = _parsed(settings)
+    check(config)
+    for reason, keys in ignored.items():
+        log.info("No effect: %s (%s).", ", ".join(keys), reason)
+    return config
+
+
+def load_part(settings: Mapping[str, Any]) -> Config:
+    """For commands that read only some sections: each key is checked, but not whether they make a whole run."""
+    return _parsed(settings)[0]
+
+
+def _parsed(settings: Mapping[str, Any]) -> tuple[Config, dict[str, list[str]]]:
+    """Also the keys without effect, by reason."""
     working, ignored = {}, defaultdict(list)
     for key, value in _interpolate(dict(flatten(settings))).items():
         name = canonical(key)
@@ -34,11 +48,7 @@ def load_config(settings: Mapping[str, Any]) -> Config:
             ignored[rule.reason].append(key)
         else:
             raise InputError(_unknown(key))
-    config = _inherit(_validate(working))
-    check(config)
-    for reason, keys in ignored.items():
-        log.info("No effect: %s (%s).", ", ".join(keys), reason)
-    return config
+    return _inherit(_validate(working)), ignored
 
 
 @cache

@@ -9,13 +9,19 @@ import ray
 from ray.util.placement_group import remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from verl_like.config import Config
+from verl_like.config.checks import declared_environment
 from verl_like.controller import placement
 from verl_like.controller.host import Host
 from verl_like.controller.watchdog import Watchdog
 from verl_like.errors import Abandoned
 from verl_like.parallel.rank import usable_cores
 
-WORKER_ENVIRONMENT = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "TOKENIZERS_PARALLELISM": "false"}
+WORKER_ENVIRONMENT = {
+    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+}
 START_SECONDS = 300.0  # starting takes long on a slow disk, and shows no progress
 
 
@@ -44,6 +50,12 @@ class ResourcePool:
         self.hosts = [self._host(rank, defaults | dict(environment or {})) for rank in range(self.size)]
         self._watchdog = Watchdog(self.hosts, lambda: self.stopping())
         self._joined = False
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        trainer = config.trainer
+        layout = trainer.device, trainer.nnodes, trainer.n_gpus_per_node
+        return cls(*layout, declared_environment(config), trainer.resource_timeout, trainer.stall_timeout)
 
     def __enter__(self) -> Self:
         return self

@@ -37,7 +37,7 @@ def load_weights(model: Any, source: ModelSource, tick: Callable[[], None] = lam
     """Fill this rank's shards from the files. At most one tensor is whole at a time; a fresh value head is seeded."""
     targets = model.state_dict(keep_vars=True)
     filled: set[int] = set()
-    for name, stored in _in_memory_names(model, _open(source.weight_files())):
+    for name, stored in in_memory_names(model, open_weights(source.weight_files())):
         target = targets[name]
         if id(target) in filled:  # the second name of a tied weight
             continue
@@ -75,7 +75,7 @@ def checkpoint_names(model: Any, weights: Weights) -> Weights:
         yield from revert_weight_conversion(model, dict(block)).items()
 
 
-def _open(files: list[Path]) -> dict[str, Any]:
+def open_weights(files: list[Path]) -> dict[str, Any]:
     """Each stored tensor as something that reads only the rows it is sliced by."""
     stored: dict[str, Any] = {}
     for path in files:
@@ -90,7 +90,7 @@ def _open(files: list[Path]) -> dict[str, Any]:
     return stored
 
 
-def _in_memory_names(model: Any, stored: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def in_memory_names(model: Any, stored: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     conversions, targets = get_model_conversion_mapping(model), model.state_dict()
     renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
     converters = [step for step in conversions if isinstance(step, WeightConverter)]

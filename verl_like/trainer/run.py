@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 
 from verl_like.config import Config
-from verl_like.config.checks import declared_environment
 from verl_like.controller import ResourcePool, WorkerGroup, connect
 from verl_like.errors import InputError, OutOfMemory, RunError, WorkerError
 from verl_like.parallel.hardware import local_hardware
@@ -67,7 +66,7 @@ class _Attempts:
         restarts = 0 if given else self._config.trainer.max_restarts
         for restart in range(1, restarts + 2):
             try:
-                with given.borrowed() if given else self._new_pool() as pool:
+                with given.borrowed() if given else ResourcePool.of(self._config) as pool:
                     return self._train(pool)
             except OutOfMemory as error:
                 raise OutOfMemory(f"{error} {OUT_OF_MEMORY_ADVICE}") from None
@@ -76,13 +75,6 @@ class _Attempts:
                     raise
                 start = self._checkpoints.latest or "the beginning"
                 log.warning("%s\nRestart %d of %d, from %s.", error, restart, restarts, start)
-
-    def _new_pool(self) -> ResourcePool:
-        trainer = self._config.trainer
-        layout = trainer.device, trainer.nnodes, trainer.n_gpus_per_node
-        return ResourcePool(
-            *layout, declared_environment(self._config), trainer.resource_timeout, trainer.stall_timeout
-        )
 
     def _train(self, pool: ResourcePool) -> None:
         config, job, checkpoints = self._config, self._job, self._checkpoints

@@ -82,7 +82,12 @@ class Sampler:
         ids = completion.token_ids.tolist()
         said = ids[:-1] if completion.finish_reason == "stop" else ids
         text = self._tokenizer.decode(said, special_tokens=not self._config.reward.skip_special_tokens)
-        extra_info = {"num_turns": 2, "rollout_reward_scores": {}} | prompt.extra_info
+        extra_info = prompt.extra_info | {
+            "num_turns": 2,
+            "rollout_reward_scores": {},
+            "finish_reason": completion.finish_reason,
+            "response_length": len(ids),
+        }
         return Attempt(str(prompt.record), prompt.data_source, text, prompt.ground_truth, extra_info)
 
 

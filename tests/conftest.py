@@ -1,0 +1,64 @@
+"""One embedded Ray, and one pool for each rank count, serve all tests."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+os.environ.update(
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    TRANSFORMERS_VERBOSITY="error",
+    WANDB_MODE="offline",
+    RAY_ADDRESS="local",  # never a cluster that happens to run on this machine
+    PYTHONPATH=os.pathsep.join(filter(None, [str(TESTS.parent), str(TESTS), os.environ.get("PYTHONPATH")])),
+)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    from verl_like.controller import connect
+
+    with connect({"num_cpus": 4}):
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared_pools(cluster):
+    from verl_like.controller import ResourcePool
+
+    pools = {}
+    with contextlib.ExitStack() as stack:
+
+        def get(ranks):
+            if ranks not in pools:
+                pools[ranks] = stack.enter_context(
+                    ResourcePool("cpu", 1, ranks, {"OMP_NUM_THREADS": "1"}, stall_timeout=120)
+                )
+            return pools[ranks]
+
+        yield get
+
+
+@pytest.fixture
+def pool(shared_pools):
+    """`pool(ranks)`. The roles that a test makes are removed after it."""
+    with contextlib.ExitStack() as stack:
+        yield lambda ranks: stack.enter_context(shared_pools(ranks).borrowed())
+
+
+@pytest.fixture
+def messages(caplog):
+    """What the package logs."""
+    caplog.set_level("INFO", "verl_like")
+    return caplog
+
+
+@pytest.fixture
+def needs_vllm():
+    from verl_like.parallel.hardware import has_vllm
+
+    if not has_vllm("cpu"):
+        (pytest.fail if os.environ.get("REQUIRE_VLLM") else pytest.skip)("vLLM's CPU build is not installed")

@@ -1,0 +1,1 @@
+"""Tiny models, batches and runs for the tests."""

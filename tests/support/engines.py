@@ -1,0 +1,99 @@
+"""Checks that hold for every engine, on any device."""
+
+from collections import Counter
+
+import numpy as np
+import torch
+from scipy.stats import chisquare
+
+from support.models import EOS, STOP, VOCABULARY, source, tiny
+from verl_like.batch import Batch
+from verl_like.models.plain import plain_model, plain_outputs
+from verl_like.planning.plan import EnginePlan
+from verl_like.rollout.engine import Request, Sampling
+from verl_like.rollout.native import NativeEngine
+
+GREEDY = Sampling(temperature=0.0)
+TRUNCATIONS = [Sampling(0.7), Sampling(0.7, top_k=5), Sampling(0.5, top_p=0.6), Sampling(1.3, top_k=20, top_p=0.8)]
+
+
+def make_requests(lengths=(1, 7, 17, 33, 20), n=2, max_tokens=24, sampling=GREEDY, seed=0):
+    draw = np.random.default_rng(0)
+    prompts = [draw.integers(8, VOCABULARY, length, np.int32) for length in lengths]
+    return [Request(i, prompts[i // n], max_tokens, sampling, seed << 32 | i, True) for i in range(n * len(prompts))]
+
+
+def native_engine(family="qwen2", device="cpu", round_steps=None, **plan):
+    engine = NativeEngine(
+        torch.device(device), source(family), EnginePlan(**plan), VOCABULARY, (EOS, STOP), None, round_steps
+    )
+    engine.load_weights(plain_model(tiny(family)).named_parameters())
+    engine.wake()
+    return engine
+
+
+def generate(engine, requests):
+    """With an engine or a rollout group. The completions, in the order of the requests."""
+    if isinstance(engine, NativeEngine):
+        engine.add(requests)
+        rounds = iter(lambda: engine.step() if engine.busy else None, None)
+    else:
+        rounds = engine.generate(requests)
+    ended = [completion for completions in rounds for completion in completions]
+    assert sorted(completion.id for completion in ended) == [request.id for request in requests]
+    return sorted(ended, key=lambda completion: completion.id)
+
+
+def tokens_of(completions):
+    return [completion.token_ids.tolist() for completion in completions]
+
+
+def transformers_greedy(folder, requests):
+    model, found = plain_model(folder), {}
+    options = {"do_sample": False, "top_k": None, "repetition_penalty": 1.0, "pad_token_id": 0}
+    for request in requests:
+        if (key := request.prompt_ids.tobytes()) not in found:
+            ids, spare = (
+                torch.from_numpy(request.prompt_ids)[None].long(),
+                list(range(VOCABULARY, model.config.vocab_size)),
+            )
+            made = model.generate(ids, max_new_tokens=request.max_tokens, suppress_tokens=spare, **options)
+            found[key] = made[0, ids.shape[1] :].tolist()
+    return [found[request.prompt_ids.tobytes()] for request in requests]
+
+
+@torch.no_grad()
+def log_prob_gaps(folder, requests, completions):
+    """Between the engine and a plain forward pass, per token."""
+    batch = Batch.from_lists([r.prompt_ids for r in requests], range(len(requests)), [c.token_ids for c in completions])
+    expected = plain_outputs(plain_model(folder), batch, VOCABULARY, requests[0].sampling.temperature or 1.0)
+    return np.abs(np.concatenate([c.log_probs for c in completions]) - expected["log_probs"].numpy())
+
+
+def exact_distribution(logits, sampling):
+    probabilities, order = torch.softmax(logits.double() / sampling.temperature, 0).sort(descending=True)
+    if sampling.top_k:
+        probabilities[sampling.top_k :] = 0
+        probabilities /= probabilities.sum()
+    probabilities[probabilities.cumsum(0) - probabilities >= sampling.top_p] = 0
+    return (probabilities / probabilities.sum())[order.argsort()].numpy()
+
+
+def assert_follows(tokens, log_probs, exact, tolerance=1e-4):
+    """A chi-square test, with the rare tokens pooled."""
+    assert exact[tokens].min() > 0
+    np.testing.assert_allclose(log_probs, np.log(exact[tokens]), atol=tolerance)
+    counts, expected = np.bincount(tokens, minlength=len(exact)), exact * len(tokens)
+    bins = np.where(expected >= 5, np.arange(len(exact)), exact.argmax())
+    used = sorted(Counter(bins.tolist()))
+    assert len(used) > 1
+    assert chisquare(np.bincount(bins, counts)[used], np.bincount(bins, expected)[used]).pvalue > 1e-3
+
+
+def assert_samples_exactly(engine, folder, sampling, draws):
+    requests = make_requests([9], draws, 1, sampling)
+    with torch.no_grad():
+        logits = plain_model(folder)(torch.from_numpy(requests[0].prompt_ids)[None].long()).logits[0, -1, :VOCABULARY]
+    ended = generate(engine, requests)
+    tokens, log_probs = (np.concatenate([getattr(c, name) for c in ended]) for name in ("token_ids", "log_probs"))
+    assert_follows(tokens, log_probs, exact_distribution(logits, sampling))

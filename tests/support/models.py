@@ -1,0 +1,85 @@
+"""Tiny models of real families, with a byte-level tokenizer."""
+
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+from verl_like.models.source import ModelSource
+
+SPECIAL = ["<pad>", "<s>", "</s>", "<|user|>", "<|assistant|>", "<|system|>", "<|tool|>", "<|stop|>"]
+PAD, BOS, EOS, STOP = 0, 1, 2, 7
+MERGES = [("t", "o"), ("d", "a"), ("da", "y"), ("to", "day")]
+VOCABULARY = len(SPECIAL) + 256 + len(MERGES)
+LOGITS = 320  # the rest are spare ids
+TEMPLATE = (
+    "{{ bos_token }}{% if tools %}<|system|>{{ tools | tojson }}</s>\n{% endif %}"
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "vocab_size": LOGITS,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.08,
+    "pad_token_id": None,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+FAMILIES = {
+    "llama": {"tie_word_embeddings": False},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"tie_word_embeddings": False, "num_key_value_heads": 1},
+    "gemma2": {
+        "sliding_window": 6,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+        "query_pre_attn_scalar": 16,
+    },
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+}
+_folder = tempfile.TemporaryDirectory(prefix="tiny_models_")
+
+
+def write_tokenizer(folder, template=TEMPLATE):
+    tokens = [*SPECIAL, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *(a + b for a, b in MERGES)]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(tokens)}, MERGES))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<pad>"}
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, extra_special_tokens=SPECIAL[3:], **special
+    )
+    wrapped.chat_template = template
+    wrapped.save_pretrained(folder)
+
+
+@cache
+def tiny(family="qwen2", seed=0, **changes):
+    """The model's folder. Its generation defaults would spoil sampling if they were inherited."""
+    folder = Path(tempfile.mkdtemp(dir=_folder.name, prefix=family))
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norms and biases start constant, which would hide a mix-up
+                parameter += 0.1 * torch.randn_like(parameter)
+    defaults = {"do_sample": True, "top_k": 1, "repetition_penalty": 1.5}
+    model.generation_config = transformers.GenerationConfig(eos_token_id=[EOS, STOP], **defaults)
+    model.save_pretrained(folder)
+    write_tokenizer(folder)
+    return folder
+
+
+def source(family="qwen2", **changes):
+    return ModelSource(str(tiny(family, **changes)))

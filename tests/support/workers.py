@@ -1,0 +1,58 @@
+"""Workers that let the tests reach inside a rank."""
+
+import torch
+
+from support.models import EOS, STOP, VOCABULARY
+from verl_like.config.roles import RolloutConfig
+from verl_like.controller import WorkerGroup
+from verl_like.dispatch import worker_method
+from verl_like.models.source import ModelSource
+from verl_like.models.weights import load_weights, whole_weights
+from verl_like.parallel.parking import local
+from verl_like.planning.plan import EnginePlan, ModelPlan
+from verl_like.workers.base import Worker
+from verl_like.workers.probe import GradientProbe
+from verl_like.workers.rollout import RolloutWorker
+
+from support.batches import FULL_LOSS  # isort: skip
+
+
+class Inside(Worker):
+    @worker_method()
+    def run(self, function):
+        return function(self.rank)
+
+
+class OpenActor(GradientProbe):
+    @worker_method()
+    def weights(self):
+        self.model.restore()
+        return {
+            name: tensor.cpu().clone() for name, tensor in whole_weights(self.model.model, torch.float32, self.rank)
+        }
+
+    @worker_method()
+    def own_state(self):
+        """This rank's shards of the weights and of the optimizer's state."""
+        state = self.model.parameters | self.learner.optimizer.moments | {"updates": self.learner.optimizer.updates}
+        return {name: local(tensor).clone() for name, tensor in state.items()}
+
+    @worker_method()
+    def become(self, folder):
+        self.model.restore()
+        load_weights(self.model.model, ModelSource(str(folder)))
+        self.model.version += 1
+
+
+def start_actor(pool, folder, config=FULL_LOSS, temperature=1.0, **plan):
+    plan = ModelPlan(**{"shard_size": pool.size} | plan)
+    return WorkerGroup(pool, "actor", OpenActor, ModelSource(str(folder)), plan, config, VOCABULARY, temperature)
+
+
+def start_rollout(pool, **plan):
+    plan = EnginePlan(**{"max_length": 512, "cache_bytes": 2**25, "prefill_tokens": 512} | plan)
+    return WorkerGroup(pool, "rollout", RolloutWorker, plan, RolloutConfig(), VOCABULARY, (EOS, STOP))
+
+
+def inside(pool, function):
+    return WorkerGroup(pool, "inside", Inside).run(function)

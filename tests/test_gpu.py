@@ -1,0 +1,131 @@
+"""What exists only on a GPU: the bfloat16 kernels, CUDA graphs, sleep and offloading."""
+
+import numpy as np
+import pytest
+import torch
+
+from support import engines
+from support.batches import assert_equal, plain_update, random_batch, relative_error, whole
+from support.engines import TRUNCATIONS, generate, log_prob_gaps, make_requests, native_engine, tokens_of
+from support.kernels import check_split_kv
+from support.models import FAMILIES, tiny
+from support.workers import inside, start_actor, start_rollout
+from verl_like.controller import ResourcePool
+from verl_like.models import attention
+from verl_like.planning.plan import Limits
+from verl_like.rollout.engine import Sampling
+from verl_like.trainer import self_check
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def gpu(cluster):
+    with ResourcePool("cuda", 1, 1) as ranks:
+        yield ranks
+
+
+@pytest.mark.parametrize("window", [None, 7])
+def test_the_attention_kernels_agree_with_float32(window):
+    torch.manual_seed(0)
+    layout = torch.tensor([[20, 9, 1, 33], [0, 0, 0, 0], [0, 20, 20, 0]])
+    segments, scoring = attention.Segments(*layout, torch.device("cuda")), attention.Scoring(0.2, window, None)
+    inputs = [torch.randn(rows, heads, 64, device="cuda").bfloat16() for rows, heads in ((63, 4), (103, 2), (103, 2))]
+
+    def run(kernel, dtype):
+        parts = [part.to(dtype).detach().requires_grad_() for part in inputs]
+        output = kernel(*parts, segments, scoring).float()
+        return dict(
+            enumerate([output.detach(), *(g.float() for g in torch.autograd.grad(output.square().sum(), parts))])
+        )
+
+    for kernel in [attention.torch_varlen] + [attention.flash_varlen] * bool(attention._flash_attn_varlen):
+        assert relative_error(run(kernel, torch.bfloat16), run(attention.by_segment, torch.float32)) < 0.01
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+def test_the_decoding_kernel_equals_plain_attention(dtype, tolerance):
+    check_split_kv("cuda", dtype, tolerance)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_output_equals_transformers(family):
+    requests = make_requests((1, 7, 70, 130), 3, 80)
+    engine = native_engine(family, "cuda", max_length=256, cache_tokens=512, graphs=family == "qwen2")
+    assert tokens_of(generate(engine, requests)) == engines.transformers_greedy(tiny(family), requests)
+
+
+@pytest.mark.parametrize("sampling", TRUNCATIONS)
+def test_sampled_frequencies_follow_the_exact_distribution(sampling):
+    engine = native_engine(device="cuda", max_length=256, cache_tokens=2**16, graphs=True)
+    engines.assert_samples_exactly(engine, tiny(), sampling, 20000)
+
+
+def test_the_self_check_passes(gpu, capsys):
+    with gpu.borrowed():
+        self_check.check(gpu)
+    assert "passed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe"])
+def test_bfloat16_gradients_are_close_to_the_plain_ones(gpu, family):
+    batch = whole(random_batch(longest=40).keep(["advantages", "ref_log_probs"]))
+    outputs, _, gradients = plain_update(tiny(family), batch)
+    plan = {"compile": family == "qwen2", "keep_gathered": True, "recomputed_layers": 1, "training": Limits(128)}
+    with gpu.borrowed():
+        actor = start_actor(gpu, tiny(family), dtype="bfloat16", **plan)
+        assert (actor.backward(batch).tokens["log_probs"] - outputs["log_probs"]).abs().mean() < 0.02
+        assert relative_error(actor.gradients()[0], gradients) < (0.15 if "moe" in family else 0.04)
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [{"park_weights": True, "park_optimizer": True}, {"compute_from_host": True}, {"offload_activations": True}],
+    ids=lambda plan: next(iter(plan)),
+)
+def test_offloading_changes_no_update(gpu, plan):
+    found = []
+    for options in ({}, plan):
+        with gpu.borrowed():
+            actor = start_actor(gpu, tiny(), recomputed_layers=2, **options)
+            for seed in range(3):
+                actor.update(whole(random_batch(seed)), 1e-4)
+                inside(gpu, lambda rank: rank.make_room())
+            found.append(actor.weights()[0])
+    assert_equal(*found, 2e-5)
+
+
+@pytest.mark.parametrize("name", ["native", "vllm"])
+def test_the_engine_follows_large_weight_changes_through_sleep(gpu, name):
+    requests = make_requests([300, 5, 70], 4, 40, Sampling(0.8, ignore_eos=True))
+    with gpu.borrowed():
+        actor = start_actor(gpu, tiny(), park_weights=True)
+        rollout = start_rollout(
+            gpu,
+            name=name,
+            dtype="bfloat16",
+            graphs=True,
+            sleep=True,
+            max_requests=16,
+            cache_tokens=2**20,
+            cache_bytes=2**29,
+        )
+        seen = []
+        for seed in (1, 2, 1):
+            actor.become(tiny(seed=seed))
+            ended = generate(rollout, requests)
+            gaps = log_prob_gaps(tiny(seed=seed), requests, ended)
+            print(f"{name}: log-probs within {gaps.mean():.4f} (mean) and {gaps.max():.4f} (max) of float32")
+            assert gaps.mean() < 0.02
+            assert log_prob_gaps(tiny(seed=0), requests, ended).mean() > 0.3
+            seen.append(np.concatenate(tokens_of(ended)))
+
+            def freed_by_sleep(rank):
+                torch.cuda.empty_cache()
+                before = torch.cuda.mem_get_info()[0]
+                rank.make_room()
+                torch.cuda.empty_cache()
+                return torch.cuda.mem_get_info()[0] - before
+
+            assert inside(gpu, freed_by_sleep)[0] >= 2**28
+        assert (seen[0] == seen[2]).mean() > 0.9

@@ -1,0 +1,71 @@
+"""Workers for checking a cluster: its collectives, and the gradient that it computes."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from verl_like.batch import Batch
+from verl_like.dispatch import Output, by_tokens, worker_method
+from verl_like.models.source import ModelSource
+from verl_like.parallel.fsdp import gather
+from verl_like.parallel.rank import Rank
+from verl_like.workers.actor import UPDATE_COLUMNS, ActorWorker
+from verl_like.workers.base import Worker
+
+ELEMENTS = 2**22
+
+
+class CollectiveProbe(Worker):
+    @worker_method()
+    def collectives(self) -> dict[str, float]:
+        """Seconds for 16 MiB per rank in each collective that training uses. A wrong result raises."""
+        index, size, device = self.rank.index, self.rank.world_size, self.rank.device
+        part = ELEMENTS // size
+        mine = torch.full((part * size,), float(index), device=device)
+        each = torch.arange(size, device=device).float().repeat_interleave(part)
+        total = torch.full_like(mine, size * (size - 1) / 2)
+        checks: dict[str, tuple[Any, Tensor]] = {
+            "all-reduce": (lambda out: dist.all_reduce(out.copy_(mine)), total),
+            "all-gather": (lambda out: dist.all_gather_into_tensor(out, mine[:part]), each),
+            "reduce-scatter": (lambda out: dist.reduce_scatter_tensor(out, mine), total[:part]),
+            "all-to-all": (lambda out: dist.all_to_all_single(out, mine), each),
+        }
+        seconds = {}
+        for name, (collective, expected) in checks.items():
+            for _ in range(2):  # the first call also sets up connections
+                self.rank.tick()
+                start, result = time.perf_counter(), torch.empty_like(expected)
+                collective(result)
+                if not torch.equal(result, expected):
+                    raise RuntimeError(f"{name} gave a wrong result.")
+                seconds[name] = time.perf_counter() - start
+        return seconds
+
+
+class GradientProbe(ActorWorker):
+    @worker_method(by_tokens(*UPDATE_COLUMNS))
+    def backward(self, mini_batch: Batch) -> Output:
+        """An update without its optimizer step."""
+        for parameter in self.model.parameters.values():
+            parameter.grad = None
+        return self.learner.compute_gradients(mini_batch, self._loss, "log_probs", "entropy")
+
+    @worker_method()
+    def gradients(self) -> dict[str, Tensor]:
+        trained = {name: p.grad for name, p in self.model.parameters.items() if p.grad is not None}
+        return {name: gather(gradient, torch.float32, self.rank.device).cpu() for name, gradient in trained.items()}
+
+
+class PortableProbe(GradientProbe):
+    """Gets its model's files with the call, so that the nodes need share no folder."""
+
+    def __init__(self, rank: Rank, files: dict[str, bytes], *arguments: Any) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in files.items():
+                Path(folder, name).write_bytes(content)
+            super().__init__(rank, ModelSource(folder), *arguments)
