@@ -42,7 +42,9 @@ def running():
         yield get
 
 
-@pytest.fixture(scope="module", params=SETUPS)
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.slow] * ("experts" in name)) for name in SETUPS]
+)
 def name(request):
     return request.param
 
@@ -84,7 +86,7 @@ def test_seeds_decide_the_samples_and_generation_defaults_do_not(setup):
 def test_responses_end_on_either_stop_id_and_hold_no_spare_id(setup):
     _, actor, rollout, family = setup
     actor.become(tiny(family))
-    ended = generate(rollout, make_requests([4], 48, 60, Sampling(5.0)))
+    ended = generate(rollout, make_requests([4], 48, 60, Sampling(2.0)))
     assert {c.token_ids[-1] for c in ended if c.finish_reason == "stop"} == {EOS, STOP}
     assert {len(c.token_ids) for c in ended if c.finish_reason == "length"} == {60}
     assert max(map(max, tokens_of(ended))) < VOCABULARY

@@ -21,7 +21,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 SIZES = {
-    "hidden_size": 64,
+    "hidden_size": 128,
     "intermediate_size": 96,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
@@ -29,7 +29,7 @@ SIZES = {
     "head_dim": 32,
     "vocab_size": LOGITS,
     "max_position_embeddings": 2048,
-    "initializer_range": 0.08,
+    "initializer_range": 0.05,
     "pad_token_id": None,
     "bos_token_id": BOS,
     "eos_token_id": EOS,

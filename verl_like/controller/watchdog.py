@@ -70,7 +70,7 @@ class Watchdog:
             return InputError(str(error.cause))
         if isinstance(error.cause, torch.OutOfMemoryError):
             return OutOfMemory(f"Rank {rank} ran out of memory in {what}: {str(error.cause).split('. GPU')[0]}.")
-        trace = error.traceback_str.partition("\n")[2].rstrip()
+        trace = str(error).partition("\n")[2].rstrip()  # the first line names Ray's task
         return WorkerError(f"Rank {rank} raised in {what}:\n{trace}\n{self._stacks(stuck)}".rstrip())
 
     def _stacks(self, ranks: list[int]) -> str:

@@ -62,6 +62,8 @@ class Requests:
         if name == "native" and size > 1:
             self.notes.append(f"No effect: {key} (the native engine keeps one whole copy per device).")
             size = 1
+        if name == "vllm" and max(rollout.temperature, rollout.val_kwargs.temperature or 0) > 2:
+            raise InputError(f"vLLM takes no {A}.rollout.temperature above 2. Lower it, or use the native engine.")
         if shape.heads % size or (shape.kv_heads % size and size % shape.kv_heads):
             raise InputError(f"{key}={size} cannot split {shape.heads} heads and {shape.kv_heads} key-value heads.")
         groups = math.ceil(data.train_batch_size / (self.hardware.ranks // size))

@@ -3,6 +3,7 @@
 import gc
 import os
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -40,9 +41,13 @@ class VllmEngine:
         self._on_gpu = rank.device.type == "cuda"
         _prepare_process(self._on_gpu)
         from vllm import LLM
+        from vllm.config import VllmConfig, set_current_vllm_config
 
         self._plan, self._stop_ids, self._skeleton = plan, list(stop_ids), source.skeleton()
-        self._llm = LLM(**_arguments(rank, source, plan, config))
+        # On a CPU without AVX-512, vLLM's experts look for a current configuration in every forward pass.
+        self._configured: Any = nullcontext if self._on_gpu else partial(set_current_vllm_config, VllmConfig())
+        with self._configured():
+            self._llm = LLM(**_arguments(rank, source, plan, config))
         self._engine = self._llm.llm_engine
         self._model = self._llm.apply_model(lambda model: model)[0]
         # Experts are laid out anew after loading, which only vLLM's slower reloading does again.
@@ -71,7 +76,7 @@ class VllmEngine:
                 temperature=sampling.temperature,
                 top_k=sampling.top_k,
                 top_p=sampling.top_p,
-                seed=request.seed,
+                seed=request.seed ^ (request.seed >> 32),  # the CPU's generator reads only 32 bits
                 max_tokens=min(request.max_tokens, self._plan.max_length - len(request.prompt_ids)),
                 ignore_eos=True,  # only our own stop ids count
                 stop_token_ids=[] if sampling.ignore_eos else self._stop_ids,
@@ -91,7 +96,8 @@ class VllmEngine:
     def step(self) -> list[Completion]:
         gc.disable()  # each step makes objects per request, and collections would take a large part of the time
         try:
-            return [self._completion(output) for output in self._engine.step() if output.finished]
+            with self._configured():
+                return [self._completion(output) for output in self._engine.step() if output.finished]
         finally:
             if not self._running:
                 gc.enable()
@@ -161,7 +167,8 @@ def _arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: Rollou
     on_gpu, extra = rank.device.type == "cuda", config.engine_kwargs.vllm
     if unknown := sorted(extra.keys() - EngineArgs.__dataclass_fields__.keys()):
         raise InputError(f"actor_rollout_ref.rollout.engine_kwargs.vllm.{unknown[0]} is no argument of this vLLM.")
-    least = max(plan.max_requests, 0 if config.enable_chunked_prefill else plan.max_length)
+    chunked = config.enable_chunked_prefill and on_gpu  # on a CPU, a seeded request crashes when its prompt is split
+    least = max(plan.max_requests, 0 if chunked else plan.max_length)
     arguments = {
         "model": str(source.folder()),
         "trust_remote_code": source.trust_remote_code,
@@ -178,7 +185,7 @@ def _arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: Rollou
         "max_model_len": plan.max_length,
         "max_num_seqs": plan.max_requests,
         "max_num_batched_tokens": max(plan.prefill_tokens, least),
-        "enable_chunked_prefill": config.enable_chunked_prefill,
+        "enable_chunked_prefill": chunked,
         "enable_prefix_caching": config.enable_prefix_caching,
         "kv_cache_memory_bytes": plan.cache_bytes,
         "gpu_memory_utilization": 0.01,  # with the cache's size given, only a check of free memory reads it

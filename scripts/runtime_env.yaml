@@ -1,0 +1,5 @@
+# What `ray job submit` sends to the cluster. The working directory is given by submit.sh.
+excludes: ["/.*", "/checkpoints/", "/outputs/", "/tensorboard_log/", "/wandb/", "/docs/", "/tests/"]
+env_vars:
+  PYTHONUNBUFFERED: "1"
+  # Add what the driver and every worker must see, such as HF_HOME or NCCL_SOCKET_IFNAME.

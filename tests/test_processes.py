@@ -1,0 +1,143 @@
+"""The command as a process: signals, restarts, and what it leaves behind."""
+
+import ipaddress
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from support.batches import assert_equal
+from support.runs import REWARD, Command, column, parse_steps, saved_tensors, toy_settings, train
+
+SAVING = {"trainer.save_freq": 1, "trainer.max_actor_ckpt_to_keep": 1, "A.actor.ppo_mini_batch_size": 2}
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # as on the shared pools: the order of a sum depends on the threads
+# It holds the run in the step after the file `pause` appears.
+PAUSING = f"""{REWARD}
+import os, time
+score = compute_score
+def compute_score(**row):
+    while os.path.exists("pause"):
+        open("paused", "w").close()
+        time.sleep(0.05)
+    return score(**row)
+"""
+
+
+def start(folder, changes, reward=REWARD):
+    settings = toy_settings(folder, changes | {"ray_kwargs.ray_init.runtime_env.env_vars": ONE_THREAD}, reward)
+    return Command.module(folder, settings)
+
+
+def assert_ends_like_an_uninterrupted_run(ranks, folder, changes):
+    last = f"run/global_step_{changes['trainer.total_training_steps']}/actor"
+    train(ranks, toy_settings(folder / "whole", changes))
+    assert_equal(saved_tensors(folder / last), saved_tensors(folder / "whole" / last), 0)
+
+
+def pause(command, folder):
+    (folder / "pause").touch()
+    command.wait_until((folder / "paused").exists)
+
+
+@pytest.mark.parametrize(("kills", "ranks"), [(2, 1), pytest.param(20, 2, marks=pytest.mark.slow)])
+def test_killed_at_random_moments_a_run_ends_with_the_same_weights(pool, tmp_path, kills, ranks):
+    changes = SAVING | {"trainer.total_training_steps": 6 * kills + 4, "trainer.n_gpus_per_node": ranks}
+    draw = random.Random(0)
+    for kill in range(kills):
+        with start(tmp_path, changes) as command:
+            command.wait_for("step:")
+            command.family()
+            if kill % 2:
+                command.wait_until(lambda: any(tmp_path.glob("run/*.unfinished")))
+            time.sleep(draw.uniform(0, 0.03 if kill % 2 else 0.6))
+            # The driver alone is killed: all that it started must notice.
+            command.process.kill()
+            assert command.status() == -signal.SIGKILL
+    with start(tmp_path, changes) as command:
+        assert command.status() == 0, command.output
+        assert "Resuming from" in command.output
+    assert_ends_like_an_uninterrupted_run(pool(ranks), tmp_path, changes)
+
+
+def test_sigterm_to_every_process_drops_the_step_and_saves_the_last_whole_one(pool, tmp_path):
+    changes = {"trainer.save_freq": 1000, "trainer.total_training_steps": 40}
+    with start(tmp_path, changes, PAUSING) as command:
+        command.wait_for("step:2 ")
+        pause(command, tmp_path)
+        command.signal_all(signal.SIGTERM)
+        assert command.status(60) == 143, command.output
+    done = max(parse_steps(command.output))
+    assert [path.name for path in tmp_path.glob("run/global_step_*")] == [f"global_step_{done}"]
+    train(pool(1), toy_settings(tmp_path, changes))
+    assert_ends_like_an_uninterrupted_run(pool(1), tmp_path, changes)
+
+
+def test_the_embedded_cluster_stays_on_loopback_and_is_gone_after_ctrl_c(tmp_path):
+    settings = toy_settings(tmp_path, {"trainer.total_training_steps": 10000, "trainer.n_gpus_per_node": 2})
+    unset = ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "GLOO_SOCKET_IFNAME", "RAY_USAGE_STATS_ENABLED"]
+    command_line = ["env", *(f"--unset={name}" for name in unset), sys.executable, "-m", "trainer.main_ppo"]
+    with Command(tmp_path, command_line + [f"{key}={value}" for key, value in settings.items()]) as command:
+        command.wait_for("step:1 ")
+        family = command.family()
+        assert not [process for process in family if "dashboard/dashboard.py" in " ".join(process.cmdline())]
+        sockets = [found for process in family for found in process.net_connections("tcp")]
+        assert len(sockets) > 10
+        for address in (ipaddress.ip_address(end.ip) for found in sockets for end in (found.laddr, found.raddr) if end):
+            assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, sockets
+        command.process.send_signal(signal.SIGINT)
+        assert command.status(60) == 130
+    assert "Nothing will be saved" in command.output
+    assert "Traceback" not in command.output
+
+
+def test_a_dead_worker_is_replaced_once_and_then_ends_the_run(tmp_path):
+    def kill_the_worker():
+        (worker,) = (process for process in command.family() if process.cmdline()[0].startswith("ray::Host"))
+        worker.kill()
+
+    with start(tmp_path, SAVING | {"trainer.total_training_steps": 10000, "trainer.max_restarts": 1}) as command:
+        command.wait_for("step:3 ")
+        kill_the_worker()
+        command.wait_until(lambda: "step:" in command.output.partition("Restart 1 of 1, from ")[2])
+        kill_the_worker()
+        assert command.status(60) == 1
+    assert command.output.count("Rank 0 died in") == 2
+    assert "Resuming from" in command.output
+
+
+@pytest.mark.parametrize("steps", [60, pytest.param(200, marks=pytest.mark.slow)])
+def test_memory_and_processes_stay_flat(pool, tmp_path, steps):
+    reward = f"""{REWARD}
+import psutil
+score = compute_score
+def compute_score(**row):
+    driver = psutil.Process().parent()
+    return {{"score": score(**row), "driver": driver.memory_info().rss / 2**20, "files": driver.num_fds()}}
+"""
+    ranks, children = pool(1), len(psutil.Process().children())
+    found = train(ranks, toy_settings(tmp_path, SAVING | {"trainer.total_training_steps": steps}, reward))
+    growth = {
+        name: min(values[-10:]) - max(values[10:20]) for name in found[1] if len(values := column(found, name)) == steps
+    }
+    assert growth["perf/cpu_memory_used_gb"] * 1024 < 20
+    assert growth["reward/driver/mean"] < 10
+    assert growth["reward/files/mean"] <= 0
+    assert len(psutil.Process().children()) == children
+
+
+def test_checking_the_settings_imports_no_torch_and_bad_ones_give_one_message():
+    def run(*arguments):
+        command = [sys.executable, "-X", "importtime", "-m", "trainer.main_ppo", "actor_rollout_ref.model.path=/none"]
+        done = subprocess.run([*command, *arguments], capture_output=True, text=True)
+        assert " torch" not in done.stderr
+        return done.returncode, [line for line in done.stderr.splitlines() if not line.startswith("import time")]
+
+    assert run("trainer.dry_run=config") == (0, [])
+    assert run("+trainer.save_frq=5") == (
+        2,
+        ["Error: trainer.save_frq is not a setting. The nearest one is trainer.save_freq."],
+    )
