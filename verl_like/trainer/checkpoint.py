@@ -15,6 +15,7 @@ from verl_like.config.load import flatten
 from verl_like.errors import InputError
 from verl_like.trainer.job import Progress
 from verl_like.trainer.run_folder import STATE_FILE, refuse_foreign, versions
+from verl_like.training.tensor_store import read_index
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -76,6 +77,8 @@ class State:
                     f"{folder} holds no {' and no '.join(lacking)} for the {role}, only {saved.contents}. Set "
                     f"{key}.checkpoint.load_contents, or trainer.resume_mode=disable."
                 )
+            if contents_to_load(config, role):
+                read_index(folder / role / "state")
         before, now = dict(flatten(self.settings)), dict(flatten(config.recorded()))
         for key in now:
             if key in before and before[key] != now[key] and any(covers(prefix, key) for prefix in RESULT_KEYS):

@@ -30,6 +30,7 @@ ASSUMED_HOST_BYTES = 1024 * GIB  # of a GPU node that is not there
 def run(config: Config, make_job: Callable[[Config], Job], pool: ResourcePool | None = None) -> int:
     """Returns the exit status. With `pool`, its ranks are used, and are left free for the next run."""
     check_installed(config.trainer)
+    torch.set_num_threads(1)  # the driver's tensors are small, and idle threads would spin on the workers' cores
     with contextlib.ExitStack() as stack:
         preemption = stack.enter_context(Preemption(config.trainer.sigterm_deadline))
         job = stack.enter_context(contextlib.closing(make_job(config)))

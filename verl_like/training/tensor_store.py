@@ -79,6 +79,7 @@ def failure_of(saving: Future[Any]) -> str | None:
 
 def load(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None = None) -> None:
     """Fill `tensors` in place; without `group`, in this process alone."""
+    read_index(folder)  # torch would hide the reason why it cannot be read
     with _explained(folder), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         dcp.load(tensors, storage_reader=_Reader(folder), process_group=group, no_dist=group is None)

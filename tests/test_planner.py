@@ -1,0 +1,75 @@
+"""Plans for machines that are not there."""
+
+import pytest
+
+from verl_like.config import load_config
+from verl_like.config.keys import expand
+from verl_like.errors import InputError
+from verl_like.planning.plan import GIB, Hardware, ModelShape
+from verl_like.planning.planner import make_plan
+
+
+def qwen(layers, hidden, intermediate, heads, kv_heads, tied):
+    block = hidden * (2 * hidden + 2 * kv_heads * hidden // heads + 3 * intermediate)
+    root, sizes = 152064 * hidden * (2 - tied), (layers, hidden, intermediate, heads, kv_heads, hidden // heads)
+    return ModelShape(layers * block + root, block, root, layers * block, *sizes, 151665, 152064, False)
+
+
+SHAPES = {
+    "1.5B": qwen(28, 1536, 8960, 12, 2, True),
+    "7B": qwen(28, 3584, 18944, 28, 4, False),
+    "32B": qwen(64, 5120, 27648, 40, 8, False),
+}
+
+
+def plan(model, gib=80, gpus=1, response=1024, host=2048, **changes):
+    settings = {"A.model.path": model, "algorithm.adv_estimator": "grpo", "A.rollout.n": 8, "data.train_batch_size": 32}
+    settings |= {"data.max_response_length": response} | changes
+    hardware = Hardware("cuda", "H100", max(1, gpus // 8), min(gpus, 8), gib * GIB, host * GIB, True, True)
+    config = load_config({expand(key)[0]: value for key, value in settings.items()})
+    return make_plan(config, hardware, {"actor": SHAPES[model]}, 512 + response)
+
+
+def test_with_room_nothing_is_recomputed_offloaded_or_put_to_sleep():
+    found = plan("1.5B", 140)
+    actor = found.models["actor"]
+    assert (actor.recomputed_layers, actor.park_optimizer, actor.keep_gathered, found.engine.sleep) == (
+        0,
+        False,
+        True,
+        False,
+    )
+    assert not [note for note in found.notes if note.startswith("Slow")]
+
+
+@pytest.mark.parametrize("gib", [40, 60, 80, 140])
+@pytest.mark.parametrize(
+    ("model", "gpus", "response"), [("1.5B", 1, 1024), ("1.5B", 1, 32256), ("7B", 8, 8192), ("32B", 64, 8192)]
+)
+def test_a_plan_fits_and_holds_the_longest_sequence(model, gpus, response, gib):
+    found = plan(model, gib, gpus, response, **{"A.rollout.tensor_model_parallel_size": 8 if model == "32B" else 1})
+    assert max(found.peaks.values()) < gib * GIB
+    assert found.engine.cache_tokens > 512 + response
+
+
+def test_what_cannot_fit_is_refused_with_the_numbers():
+    with pytest.raises(InputError, match=r"does not fit: .* needs \d+\.\d GiB per device.* of 80.0 GiB"):
+        plan("7B")
+    with pytest.raises(InputError, match=r"needs \d+ GiB of host memory per node, and there are 64"):
+        plan("7B", host=64, **{"A.actor.fsdp_config.offload_policy": True})
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("A.model.enable_gradient_checkpointing", True),
+        ("A.actor.fsdp_config.optimizer_offload", True),
+        ("A.actor.ppo_micro_batch_size_per_gpu", 1),
+        ("A.rollout.enforce_eager", True),
+    ],
+)
+def test_a_costly_setting_is_obeyed_and_gets_one_line(key, value):
+    found = plan("1.5B", 140, **{key: value})
+    assert len([note for note in found.notes if note.startswith("Slow")]) == 1
+    free = plan("1.5B", 140)
+    assert (found.models, found.engine) != (free.models, free.engine)
