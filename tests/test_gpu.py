@@ -7,7 +7,7 @@ import torch
 from support import engines
 from support.batches import assert_equal, plain_update, random_batch, relative_error, whole
 from support.engines import TRUNCATIONS, generate, log_prob_gaps, make_requests, native_engine, tokens_of
-from support.kernels import check_split_kv
+from support.kernels import check_fused_draw, check_split_kv
 from support.models import FAMILIES, tiny
 from support.workers import inside, start_actor, start_rollout
 from verl_like.controller import ResourcePool
@@ -46,6 +46,10 @@ def test_the_attention_kernels_agree_with_float32(window):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 def test_the_decoding_kernel_equals_plain_attention(dtype, tolerance):
     check_split_kv("cuda", dtype, tolerance)
+
+
+def test_the_fused_sampler_draws_what_the_plain_one_draws():
+    check_fused_draw("cuda", rows=500)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

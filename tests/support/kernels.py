@@ -1,7 +1,10 @@
+"""The Triton kernels against their plain twins."""
+
 import torch
 
 from verl_like.models.attention import Scoring
 from verl_like.rollout.native.paged_attention import gathering_attention
+from verl_like.rollout.native.sampler import draw
 
 
 def check_split_kv(device, dtype=torch.float32, tolerance=1e-5):
@@ -25,3 +28,19 @@ def check_split_kv(device, dtype=torch.float32, tolerance=1e-5):
         found = split_kv_attention(query, key, value, cache, *places, scoring)
         torch.testing.assert_close(found.float(), expected, atol=tolerance, rtol=0)
         assert torch.equal(cache.float(), plain_cache)
+
+
+def check_fused_draw(device, rows=12):
+    from verl_like.rollout.native.fused_draw import fused_draw
+
+    torch.manual_seed(0)
+    columns = [
+        torch.randn(rows, 4500).bfloat16(),
+        torch.rand(rows) + 0.3,
+        torch.where(torch.rand(rows) < 0.5, -1e30, 1.0),
+        torch.arange(rows) % 4 == 0,
+        torch.randint(2**62, (rows,)),
+        torch.randint(10**5, (rows,)),
+    ]
+    found = fused_draw(*(column.to(device) for column in columns), 4400)
+    torch.testing.assert_close([tensor.cpu() for tensor in found], draw(*columns, 4400), atol=1e-5, rtol=0)

@@ -192,10 +192,16 @@ def _arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: Rollou
         "enable_sleep_mode": plan.sleep and on_gpu,
         "enforce_eager": not plan.graphs,
         "disable_log_stats": True,
+        "use_tqdm_on_load": False,
     }
     if plan.graphs:
         sizes = list(config.cudagraph_capture_sizes or batch_sizes(plan.max_requests))
-        arguments["compilation_config"] = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": sizes}
+        # Mode 0 takes vLLM's own kernels: compiling would cost half a minute, and the host sets the pace.
+        arguments["compilation_config"] = {
+            "mode": 0,
+            "cudagraph_mode": "FULL_DECODE_ONLY",
+            "cudagraph_capture_sizes": sizes,
+        }
     return arguments | extra
 
 

@@ -1,6 +1,7 @@
 """The inputs of a reinforcement-learning run, checked before any model loads."""
 
 import math
+import reprlib
 
 from verl_like.config import Config
 from verl_like.config.checks import declared_environment
@@ -56,7 +57,7 @@ class PpoJob:
             f"({mini * n} responses).\n"
             f"Sampling: temperature {sampling.temperature:g}, top-k {sampling.top_k or 'off'}, top-p {sampling.top_p:g}, "
             f"at most {config.data.max_response_length} tokens, stop ids "
-            f"{'ignored' if sampling.ignore_eos else list(self.tokenizer.stop_ids)}."
+            f"{'ignored' if sampling.ignore_eos else reprlib.repr(list(self.tokenizer.stop_ids))}."
         )
 
     def plan(self, hardware: Hardware) -> Plan:

@@ -23,11 +23,10 @@ from verl_like.training.micro_batches import filler, micro_batches
 
 
 class ShardedModel:
-    def __init__(
-        self, rank: Rank, source: ModelSource, plan: ModelPlan, make_head: Callable[[Any], Head], trained: bool
-    ) -> None:
+    def __init__(self, rank: Rank, source: ModelSource, plan: ModelPlan, make_head: Callable[[Any], Head]) -> None:
         self.rank, self.source, self.plan = rank, source, plan
-        self.model = source.skeleton(getattr(torch, plan.master_dtype)).requires_grad_(trained)
+        # Even the reference's weights ask for gradients, which they never get: so it shares the actor's compilation.
+        self.model = source.skeleton(getattr(torch, plan.master_dtype))
         self.root = PackedModel(self.model, make_head(self.model))
         arrange_blocks(self.model, plan)
         fsdp.shard(self.root, blocks_of(self.model), rank, plan)

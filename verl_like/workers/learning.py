@@ -30,7 +30,7 @@ class LearningWorker(Worker):
         super().__init__(rank)
         rank.make_room()
         self.share_size = plan.sequence_parallel
-        self.model = ShardedModel(rank, source, plan, make_head, trained=True)
+        self.model = ShardedModel(rank, source, plan, make_head)
         self.learner = Learner(self.model, optim)
         self._saving_group = rank.private_group(f"saving {type(self).__name__}")
         self._saving: Future[Any] | None = None

@@ -18,7 +18,7 @@ class ReferenceWorker(Worker):
         rank.make_room()
         self.share_size = plan.sequence_parallel
         head = partial(language_head, vocabulary=vocabulary, temperature=temperature, plan=plan)
-        self.model = ShardedModel(rank, source, plan, head, trained=False)
+        self.model = ShardedModel(rank, source, plan, head)
 
     def park(self) -> None:
         self.model.park()

@@ -29,17 +29,23 @@ class Sampler:
 
         `most_k` is at least the largest top-k among the rows; with 0, and without `uses_top_p`, no cut is looked for.
         """
-        temperature = rows["temperature"]
+        rule, greedy = self._rule, rows["temperature"] == 0
+        scores, temperature = raw, torch.where(greedy, 1, rows["temperature"])
         floor = torch.full_like(temperature, NEVER)
-        if most_k or uses_top_p:
-            logits = self._kernel(_tempered)(raw, temperature, self._rule)
-            if most_k:
-                best = logits.topk(min(most_k, logits.shape[1])).values
-                kth = best.gather(1, (rows["top_k"] - 1).clamp(0, best.shape[1] - 1)[:, None])[:, 0]
-                floor = torch.where(rows["top_k"] > 0, kth, floor)
-            if uses_top_p:
-                floor = self._nucleus(logits, floor, rows["top_p"])
-        return self._kernel(_draw)(raw, temperature, floor, rows["seed"], rows["length"], self._rule)
+        if most_k or uses_top_p or rule.softcap or rule.scale != 1:
+            scores, temperature = self._kernel(_tempered)(raw, temperature, rule), torch.ones_like(temperature)
+        if most_k:
+            best = scores.topk(min(most_k, scores.shape[1])).values
+            kth = best.gather(1, (rows["top_k"] - 1).clamp(0, best.shape[1] - 1)[:, None])[:, 0]
+            floor = torch.where(rows["top_k"] > 0, kth, floor)
+        if uses_top_p:
+            floor = self._nucleus(scores, floor, rows["top_p"])
+        arguments = scores, temperature, floor, greedy, rows["seed"], rows["length"], rule.vocabulary
+        if not raw.is_cuda:
+            return draw(*arguments)
+        from verl_like.rollout.native.fused_draw import fused_draw
+
+        return fused_draw(*arguments)
 
     def _nucleus(self, logits: Tensor, floor: Tensor, top_p: Tensor) -> Tensor:
         """The highest floor that leaves at least `top_p` of the probability. Bisection is faster than sorting."""
@@ -53,22 +59,23 @@ class Sampler:
 
 
 def _tempered(raw: Tensor, temperature: Tensor, rule: LogitRule) -> Tensor:
-    return rule.logits(raw, torch.where(temperature > 0, temperature, 1)[:, None])
+    return rule.logits(raw, temperature[:, None])
 
 
 def _mass_from(logits: Tensor, top: Tensor, floor: Tensor) -> Tensor:
     return torch.where(logits >= floor[:, None], (logits - top[:, None]).exp(), 0).sum(1)
 
 
-def _draw(
-    raw: Tensor, temperature: Tensor, floor: Tensor, seed: Tensor, position: Tensor, rule: LogitRule
+def draw(
+    scores: Tensor, temperature: Tensor, floor: Tensor, greedy: Tensor, seed: Tensor, position: Tensor, vocabulary: int
 ) -> tuple[Tensor, Tensor]:
-    logits = _tempered(raw, temperature, rule)
+    """Among the ids whose tempered score is at least the row's `floor`."""
+    logits = scores[:, :vocabulary].float() / temperature[:, None]
     logits = torch.where(logits >= floor[:, None], logits, NEVER)
     blocks = F.pad(logits, (0, -logits.shape[1] % ROW_BLOCK), value=NEVER).unflatten(1, (-1, ROW_BLOCK))
     tops = blocks.amax(2)
     masses = tops + (blocks - tops[:, :, None]).exp().sum(2).log()
-    sampled = (temperature > 0)[:, None]
+    sampled = ~greedy[:, None]
     block = torch.where(sampled, masses + _gumbel(seed, position, ROW_BLOCK, masses.shape[1]), tops).argmax(1)
     inner = blocks.gather(1, block[:, None, None].expand(-1, 1, ROW_BLOCK))[:, 0]
     choice = torch.where(sampled, inner + _gumbel(seed, position, 0, ROW_BLOCK), inner).argmax(1)

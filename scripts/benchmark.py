@@ -1,0 +1,129 @@
+"""Time GRPO steps on one GPU, with a random model of Qwen2.5's shape.
+
+    python scripts/benchmark.py short [--steps 4] [KEY=VALUE ...]
+
+A random model samples almost uniformly, so a share of the vocabulary is declared as stop ids: lengths are then
+geometric, up to the limit. The reward is a hash of the response, so no group has equal rewards.
+"""
+
+import argparse
+import random
+import re
+import statistics
+import string
+import subprocess
+import sys
+import time
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+A = "actor_rollout_ref"
+VOCABULARY = 151936
+# Hidden size, MLP width, layers, heads, key-value heads, and whether the embeddings are tied.
+SHAPES = {
+    "tiny": (128, 256, 2, 4, 2, True),
+    "0.5B": (896, 4864, 24, 14, 2, True),
+    "1.5B": (1536, 8960, 28, 12, 2, True),
+    "7B": (3584, 18944, 28, 28, 4, False),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: str
+    prompts: int
+    responses: int  # per prompt
+    prompt_tokens: int
+    mean_response: int  # before the limit
+    max_response: int
+    kl_loss: bool
+
+
+WORKLOADS = {
+    "short": Workload("0.5B", 256, 5, 100, 310, 1024, True),
+    "long-prompt": Workload("1.5B", 32, 8, 1920, 161, 1024, True),
+    "long-response": Workload("1.5B", 32, 8, 105, 3520, 4096, False),
+    "7B": Workload("7B", 16, 4, 100, 310, 1024, True),
+    "32k": Workload("1.5B", 4, 2, 32512, 10**6, 256, True),
+    "smoke": Workload("tiny", 4, 2, 10, 4, 8, True),
+}
+
+
+def compute_score(solution_str: str) -> float:
+    return zlib.crc32(solution_str.encode()) / 2**32
+
+
+def prepare(work: Workload, folder: Path) -> None:
+    import torch
+    from synthetic import write_prompts, write_tokenizer
+    from transformers import AutoModelForCausalLM, Qwen2Config
+
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    sizes = dict(zip((*names, "tie_word_embeddings"), SHAPES[work.shape], strict=True))
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = AutoModelForCausalLM.from_config(Qwen2Config(**sizes, vocab_size=VOCABULARY), dtype=torch.bfloat16)
+    model.generation_config.eos_token_id = [0, *range(VOCABULARY - VOCABULARY // work.mean_response + 1, VOCABULARY)]
+    model.save_pretrained(folder / "model")
+    write_tokenizer(folder / "model", [f"w{index}" for index in range(257, VOCABULARY)])
+    draw = random.Random(0)
+    texts = ("".join(draw.choices(string.ascii_letters, k=work.prompt_tokens)) for _ in range(8 * work.prompts))
+    write_prompts(folder / "prompts.jsonl", ((text, "") for text in texts))
+
+
+def overrides(work: Workload, folder: Path, steps: int) -> list[str]:
+    settings = {
+        "algorithm.adv_estimator": "grpo",
+        "data.train_files": folder / "prompts.jsonl",
+        "data.train_batch_size": work.prompts,
+        "data.max_prompt_length": work.prompt_tokens,
+        "data.max_response_length": work.max_response,
+        "reward.custom_reward_function.path": Path(__file__).resolve(),
+        f"{A}.model.path": folder / "model",
+        f"{A}.actor.ppo_mini_batch_size": work.prompts // 4,
+        f"{A}.actor.use_kl_loss": work.kl_loss,
+        f"{A}.rollout.n": work.responses,
+        "trainer.n_gpus_per_node": 1,
+        "trainer.val_before_train": False,
+        "trainer.total_training_steps": steps,
+        "trainer.default_local_dir": folder / "run",
+    }
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+def measure(command: list[str]) -> int:
+    """Passes the trainer's output on, and ends with the medians of the steps after the first."""
+    launch, first, steps = time.monotonic(), 0.0, []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trainer:
+        for line in trainer.stdout or ():
+            print(line, end="", flush=True)
+            if line.startswith("step:"):
+                first = first or time.monotonic() - launch
+                steps.append({name: float(value) for name, value in re.findall(r" - ([^:]+):(\S+)", line)})
+    if trainer.returncode == 0:
+        print(f"\nThe first step ended {first:.0f} s after the launch. Medians of the others:")
+        for name in steps[-1] if steps[1:] else ():
+            if name.startswith(("timing_s/", "perf/", "response_length/mean")):
+                print(f"  {name:32} {statistics.median(step.get(name, 0) for step in steps[1:]):.4g}")
+    return trainer.returncode
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--folder", type=Path, default=Path("outputs/benchmark"), help="keeps the models")
+    parser.add_argument("--prepare", action="store_true", help="only write the model and the prompts")
+    options, extra = parser.parse_known_args()
+    work, folder = WORKLOADS[options.workload], options.folder.resolve() / options.workload
+    if options.prepare:
+        prepare(work, folder)
+        return 0
+    if not (folder / "prompts.jsonl").exists():  # in a process that gives its GPU memory back
+        subprocess.run([sys.executable, *sys.argv, "--prepare"], check=True)
+    return measure([sys.executable, "-m", "trainer.main_ppo", *overrides(work, folder, options.steps), *extra])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
