@@ -5,14 +5,19 @@ import json
 import socket
 import sys
 import tempfile
-from pathlib import Path
 
 import pytest
 
 from support.batches import assert_equal
 from support.runs import REWARD, ROOT, Command, arguments_of, column, parse_steps, saved_tensors, toy_settings, train
 
-RAY = str(Path(sys.executable).with_name("ray"))
+# The switch that binds Ray to 127.0.0.1 also makes its command refuse a second node, so the command alone ignores it.
+RAY = """
+import types
+from ray.scripts import scripts
+scripts.ray_constants = types.SimpleNamespace(**vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
+scripts.main()
+"""
 READS_A_VARIABLE = f"""{REWARD}
 import os
 score = compute_score
@@ -40,7 +45,11 @@ def two_nodes(tmp_path):
             shared = ["--block", "--num-cpus=1", "--object-store-memory=100000000", "--node-ip-address=127.0.0.1"]
             agent = f"--dashboard-agent-listen-port={free_port()}"
             node = stack.enter_context(
-                Command(tmp_path, [RAY, "start", *shared, agent, *options], environment | {"PYTHONUNBUFFERED": "1"})
+                Command(
+                    tmp_path,
+                    [sys.executable, "-c", RAY, "start", *shared, agent, *options],
+                    environment | {"PYTHONUNBUFFERED": "1"},
+                )
             )
             node.wait_for("Ray runtime started")
             return node

@@ -27,7 +27,10 @@ def check(config: Config) -> None:
 
 def declared_environment(config: Config) -> dict[str, str]:
     """The variables that every worker and reward process must see."""
-    given = (config.ray_kwargs.ray_init.get("runtime_env") or {}).get("env_vars") or {}
+    runtime = config.ray_kwargs.ray_init.get("runtime_env") or {}
+    given = runtime.get("env_vars") or {} if isinstance(runtime, dict) else None
+    if not isinstance(given, dict):
+        raise InputError("Give each variable as ray_kwargs.ray_init.runtime_env.env_vars.NAME=VALUE.")
     forwarded = {name: os.environ[name] for name in config.trainer.forward_env if name in os.environ}
     return forwarded | {name: str(value) for name, value in given.items()}
 

@@ -20,6 +20,7 @@ from verl_like.parallel.rank import usable_cores
 WORKER_ENVIRONMENT = {
     "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
     "TOKENIZERS_PARALLELISM": "false",
+    "TQDM_DISABLE": "1",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
 }
 START_SECONDS = 300.0  # starting takes long on a slow disk, and shows no progress

@@ -192,7 +192,6 @@ def _arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: Rollou
         "enable_sleep_mode": plan.sleep and on_gpu,
         "enforce_eager": not plan.graphs,
         "disable_log_stats": True,
-        "use_tqdm_on_load": False,
     }
     if plan.graphs:
         sizes = list(config.cudagraph_capture_sizes or batch_sizes(plan.max_requests))

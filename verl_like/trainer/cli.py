@@ -55,16 +55,16 @@ def parse_settings(arguments: Sequence[str], usage: str | None = None) -> dict[s
 
 
 def _value(key: str, text: str) -> Any:
-    """What Hydra's grammar cannot read, such as a path with a `~` or a template, is taken as YAML or as text."""
+    """What Hydra's grammar cannot read, such as a path with a `~` or a template, is taken as YAML, JSON or text."""
     try:
         override = OverridesParser.create().parse_override(f"key={text}")
         if not override.is_sweep_override():
             return override.value()
     except HydraException:
         pass
-    if not text.startswith("["):
+    if not text.startswith(("[", '{"')):
         return text
     try:
         return yaml.safe_load(text)
     except yaml.YAMLError:
-        raise InputError(f"{key}={text}: the list cannot be read. Check its brackets and quotes.") from None
+        raise InputError(f"{key}={text}: the value cannot be read. Check its brackets and quotes.") from None

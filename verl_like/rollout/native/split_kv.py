@@ -86,12 +86,12 @@ def _attend(
         source = (page * kv_heads + kv_head) * (PAGE * DIM) + (offsets[:, None] * DIM + dims[None, :])
         k = tl.load(keys + source, visible[:, None] & in_dim[None, :], 0.0)
         v = tl.load(values + source, visible[:, None] & in_dim[None, :], 0.0)
-        scores = _capped(tl.dot(q, tl.trans(k), input_precision="ieee") * scale, SOFTCAP)
+        scores = _capped(tl.dot(q, tl.trans(k), input_precision="tf32x3") * scale, SOFTCAP)
         scores = tl.where(visible[None, :], scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fading = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
         total = total * fading + tl.sum(weights, 1)
-        mixed = mixed * fading[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+        mixed = mixed * fading[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="tf32x3")
         top = new_top
 
     total = tl.maximum(total, 1e-30)  # a split without pages
