@@ -12,6 +12,7 @@ os.environ.update(
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     TRANSFORMERS_VERBOSITY="error",
     WANDB_MODE="offline",
+    OMP_NUM_THREADS="1",  # the models are tiny, and idle threads would spin on the ranks' cores
     RAY_ADDRESS="local",  # never a cluster that happens to run on this machine
     PYTHONPATH=os.pathsep.join(filter(None, [str(TESTS.parent), str(TESTS), os.environ.get("PYTHONPATH")])),
 )

@@ -128,6 +128,12 @@ def test_log_probs_are_those_of_the_sampled_distribution(sampling, expected):
 
 def test_the_triton_kernels_equal_their_plain_twins_when_interpreted():
     pytest.importorskip("triton")
-    program = "import os; os.environ['TRITON_INTERPRET'] = '1'; from support.kernels import *; check_split_kv('cpu'); check_fused_draw('cpu')"
+    program = """
+import os
+os.environ['TRITON_INTERPRET'] = '1'
+from support.kernels import *
+check_split_kv('cpu')
+check_fused_draw('cpu')
+"""
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

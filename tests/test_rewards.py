@@ -43,7 +43,13 @@ def scores(outcomes):
 
 
 def test_a_spinning_scorer_is_killed_and_replaced_and_queueing_does_not_count(scorer):
-    code = "import os, time\ndef compute_score(ground_truth):\n    while ground_truth == 0: pass\n    time.sleep(0.3)\n    return {'score': ground_truth, 'pid': os.getpid()}"
+    code = """
+import os, time
+def compute_score(ground_truth):
+    while ground_truth == 0: pass
+    time.sleep(0.3)
+    return {'score': ground_truth, 'pid': os.getpid()}
+"""
     score, pids = scorer(code, timeout=1), set()
     for _ in range(3):
         outcomes = score(range(8))
@@ -54,7 +60,13 @@ def test_a_spinning_scorer_is_killed_and_replaced_and_queueing_does_not_count(sc
 
 
 def test_a_scorer_may_use_alarm_signals_and_declared_variables(scorer):
-    code = "import os, signal\ndef compute_score():\n    signal.signal(signal.SIGALRM, print)\n    signal.alarm(50)\n    return int(os.environ['BONUS'])"
+    code = """
+import os, signal
+def compute_score():
+    signal.signal(signal.SIGALRM, print)
+    signal.alarm(50)
+    return int(os.environ['BONUS'])
+"""
     assert scores(scorer(code, {"BONUS": "1"})([0, 0])) == [1, 1]
 
 
@@ -128,7 +140,13 @@ def test_gsm8k(response, truth, score):
 
 
 def test_a_dump_is_scored_again_in_one_process_where_a_breakpoint_works(tmp_path):
-    code = "import sys\ndef compute_score(solution_str):\n    assert not {'ray', 'torch'} & set(sys.modules)\n    breakpoint()\n    return len(solution_str)"
+    code = """
+import sys
+def compute_score(solution_str):
+    assert not {'ray', 'torch'} & set(sys.modules)
+    breakpoint()
+    return len(solution_str)
+"""
     (tmp_path / "reward.py").write_text(code)
     rows = [{"output": "abc", "gts": 0, "score": 3}, {"output": "abcd", "gts": 0, "score": 1}]
     (tmp_path / "1.jsonl").write_text("\n".join(map(json.dumps, rows)))

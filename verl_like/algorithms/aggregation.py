@@ -15,7 +15,7 @@ def loss_weights(mini_batch: Batch, mode: str, scale: float = 1.0) -> Tensor:
     tokens, responses = lengths.sum().clamp(min=1), (lengths > 0).sum().clamp(min=1)
     divisor = {
         "token-mean": tokens,
-        "token-sum": 1,
+        "token-sum": torch.ones(()),
         "seq-mean-token-sum": responses,
         "seq-mean-token-mean": responses * lengths.clamp(min=1),
         "seq-mean-token-sum-norm": responses * scale,

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-OFF = (None, False, 0, [], "")
+OFF: tuple[Any, ...] = (None, False, 0, [], "")
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,8 @@ def reserve(device: str, nodes: int, ranks_per_node: int, seconds: float, may_gr
                 total, free = (
                     int(found.get("GPU", 0)) for found in (ray.cluster_resources(), ray.available_resources())
                 )
-                has = f"{nodes * ranks_per_node} GPUs, and the cluster has {total} on {len(_nodes())} node(s), {free} free"
+                there = f"{total} on {len(_nodes())} node(s), {free} free"
+                has = f"{nodes * ranks_per_node} GPUs, and the cluster has {there}"
             raise InputError(f"{asked} {has}." + may_grow * f" Waited {seconds:g} s (trainer.resource_timeout).")
     return group
 

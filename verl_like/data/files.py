@@ -43,7 +43,7 @@ def read_records(
         for place, columns in records:
             if not isinstance(columns, dict):
                 raise InputError(f"{file}, {place}: a row must be an object, not {type(columns).__name__}.")
-            renamed = {column: spelling.get(column.strip().casefold(), column) for column in columns}
+            renamed = {column: spelling.get(column.strip().casefold()) or column for column in columns}
             record = Record(file, place, {old if new in columns else new: columns[old] for old, new in renamed.items()})
             if record.columns.get(required) is None:
                 present = ", ".join(column for column, value in columns.items() if value is not None)

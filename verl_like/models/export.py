@@ -50,7 +50,7 @@ def write_weights(model: Any, weights: Weights, dtype: torch.dtype, folder: Path
         pending[name] = tensor.to("cpu", dtype, copy=True).contiguous()
         size, total = size + pending[name].nbytes, total + pending[name].nbytes
     flush()
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, names in enumerate(files):
         file = f"model-{index + 1:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
         (folder / f"{index}.part").rename(folder / file)

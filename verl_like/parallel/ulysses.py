@@ -1,4 +1,4 @@
-"""Ulysses sequence parallelism (Jacobs et al., 2023): ranks hold slices of the tokens, and for attention, of the heads."""
+"""Ulysses (Jacobs et al., 2023): ranks hold slices of the tokens, and for attention, slices of the heads."""
 
 import math
 from typing import Any

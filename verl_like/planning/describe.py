@@ -30,7 +30,8 @@ def describe(plan: Plan) -> Iterator[str]:
             f"({engine.cache_bytes / GIB:.1f} GiB), {'asleep' if engine.sleep else 'resident'} during training."
         )
     peaks = ", ".join(f"{phase} {peak / GIB:.1f}" for phase, peak in plan.peaks.items())
-    yield f"Estimated peak GiB per device: {peaks}; host per node {plan.host_bytes / GIB:.1f} of {hardware.host_bytes / GIB:.0f}."
+    host = f"{plan.host_bytes / GIB:.1f} of {hardware.host_bytes / GIB:.0f}"
+    yield f"Estimated peak GiB per device: {peaks}; host per node {host}."
     yield from plan.notes
 
 

@@ -122,7 +122,7 @@ class Planner:
                 )
             if plan.compute_from_host or (memory.trained and memory.idle < free.models[role].idle):
                 yield f"Slow: the {role} is copied to and from the host as set (*_offload), though it fits the device."
-            if memory.trained and (plan.training.samples or self.longest) * self.longest < EFFICIENT_TOKENS["cuda"] * 2:
+            if plan.training.samples and plan.training.samples * self.longest < EFFICIENT_TOKENS["cuda"] * 2:
                 yield f"Slow: the {role}'s micro-batches are small as set (ppo_micro_batch_size*); unset it."
             if memory.trained and self.models[role].ceiling.training.tokens < EFFICIENT_TOKENS["cuda"] / 2:
                 yield f"Slow: the {role}'s micro-batches are small as set (ppo_max_token_len_per_gpu); unset it."
@@ -161,7 +161,7 @@ class Planner:
                 cost += 0.25 * plan.recomputed_layers / sized.shape.layers + 0.04 * (not plan.keep_gathered)
                 cost += 0.04 * EFFICIENT_TOKENS[self.hardware.device] / plan.training.tokens
         per_rank = HOST_BYTES_PER_RANK[self.hardware.device] + sum(memory.host for memory in models.values())
-        return Candidate(models, engine and engine.plan, peaks, per_rank * self.hardware.ranks_per_node, cost)
+        return Candidate(models, engine.plan if engine else None, peaks, per_rank * self.hardware.ranks_per_node, cost)
 
     def _arranged(self, request: ModelRequest, choices: Choices) -> ModelMemory:
         park = choices.park_weights if request.trained else choices.park_reference

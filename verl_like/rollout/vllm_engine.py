@@ -2,6 +2,7 @@
 
 import gc
 import os
+import zlib
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -76,7 +77,7 @@ class VllmEngine:
                 temperature=sampling.temperature,
                 top_k=sampling.top_k,
                 top_p=sampling.top_p,
-                seed=request.seed ^ (request.seed >> 32),  # the CPU's generator reads only 32 bits
+                seed=request.seed ^ zlib.crc32(request.seed.to_bytes(8)[:4]),  # the CPU's generator reads only 32 bits
                 max_tokens=min(request.max_tokens, self._plan.max_length - len(request.prompt_ids)),
                 ignore_eos=True,  # only our own stop ids count
                 stop_token_ids=[] if sampling.ignore_eos else self._stop_ids,

@@ -86,7 +86,7 @@ class Wandb(Tracker):
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        names = {"project": config.project_name, "name": config.experiment_name}
+        names: dict[str, Any] = {"project": config.project_name, "name": config.experiment_name}
         try:
             self._run = wandb.init(**names, id=run_id, resume="allow", config=settings, allow_val_change=True)
         except wandb.errors.Error as error:

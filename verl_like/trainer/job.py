@@ -18,7 +18,7 @@ class Progress:
 
     run_id: str
     step: int = 0  # the last that was completed
-    position: Position = Position()
+    position: Position = field(default_factory=Position)
     kl_coefficient: float | None = None  # None until it has been adapted
     skipped_updates: dict[str, int] = field(default_factory=dict)  # in a row, by role
 

@@ -55,8 +55,8 @@ class PpoJob:
             f"Steps: {self.total_steps}, each of {prompts} prompts x {n} = {prompts * n} responses, in "
             f"{math.ceil(prompts / mini) * (config.actor.ppo_epochs or 1)} update(s) of {mini} prompts "
             f"({mini * n} responses).\n"
-            f"Sampling: temperature {sampling.temperature:g}, top-k {sampling.top_k or 'off'}, top-p {sampling.top_p:g}, "
-            f"at most {config.data.max_response_length} tokens, stop ids "
+            f"Sampling: temperature {sampling.temperature:g}, top-k {sampling.top_k or 'off'}, "
+            f"top-p {sampling.top_p:g}, at most {config.data.max_response_length} tokens, stop ids "
             f"{'ignored' if sampling.ignore_eos else reprlib.repr(list(self.tokenizer.stop_ids))}."
         )
 

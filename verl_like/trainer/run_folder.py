@@ -1,5 +1,6 @@
 """A run's folder: its lock, its records, and which checkpoints it holds."""
 
+import contextlib
 import fcntl
 import importlib.metadata
 import json
@@ -123,7 +124,8 @@ def make_folder(path: Path, key: str) -> None:
 def versions() -> dict[str, str]:
     found = {"verl_like": __version__, "python": platform.python_version()}
     for name in PACKAGES:
-        found |= {name: package.version for package in importlib.metadata.distributions(name=name)}
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
     return found
 
 

@@ -63,7 +63,7 @@ def _layouts(pool: ResourcePool) -> Iterator[ModelPlan]:
         yield plan
         if pool.size % 2 == 0:
             yield replace(plan, sequence_parallel=2, keep_gathered=True)
-        if 1 < pool.nodes:
+        if pool.nodes > 1:
             yield replace(plan, shard_size=pool.ranks_per_node)
 
 

@@ -41,12 +41,9 @@ def summarise(samples: Sequence[Sample], n: int) -> dict[str, float]:
         group = [sample for sample in members if sample.outcome.score is not None]
         variables = [numeric(sample.outcome.extras | {"reward": sample.outcome.score}) for sample in group]
         for name in dict.fromkeys(name for found in variables for name in found if name != "pred"):
-            having = [
-                (found[name], s.outcome.extras.get("pred"))
-                for found, s in zip(variables, group, strict=True)
-                if name in found
-            ]
-            for statistic, value in _statistics(*zip(*having, strict=True), n):
+            having = [index for index, found in enumerate(variables) if name in found]
+            predictions = [group[index].outcome.extras.get("pred") for index in having]
+            for statistic, value in _statistics([variables[index][name] for index in having], predictions, n):
                 per_prompt[group[0].prompt.data_source, name, statistic].append(value)
     with_accuracy = {source for source, name, _ in per_prompt if name == "acc"}
     headline = (f"mean@{n}", f"best@{n}/", f"maj@{n}/")

@@ -45,7 +45,7 @@ class Learner:
         return replace(output, shared={"grad_norm": norm})
 
     def compute_gradients(self, mini_batch: Batch, loss: Loss, *names: str) -> Output:
-        """A lone rank that runs out of memory starts again in smaller pieces; several cannot, being in mid-collective."""
+        """A lone rank that runs out of memory starts again in smaller pieces. Several cannot leave a collective."""
         while True:
             try:
                 return self._accumulate(mini_batch, loss, names)

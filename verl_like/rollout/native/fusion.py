@@ -13,7 +13,8 @@ class _Fused(nn.Module):
     def __init__(self, layers: list[nn.Linear]) -> None:
         super().__init__()
         self.sizes = [layer.out_features for layer in layers]
-        self.weight, self.bias = _joined(layers, "weight"), _joined(layers, "bias")
+        self.weight = _joined(layers, "weight")
+        self.bias = None if layers[0].bias is None else _joined(layers, "bias")
         self.parts: dict[int, Tensor] = {}
 
     def forward(self, index: int, hidden: Tensor) -> Tensor:
@@ -31,11 +32,9 @@ class _Part(nn.Module):
         return self.fused(self.index, hidden)
 
 
-def _joined(layers: list[nn.Linear], name: str) -> nn.Parameter | None:
+def _joined(layers: list[nn.Linear], name: str) -> nn.Parameter:
     """The layers' own parameters become views of the result, so that loading them fills it."""
     parts = [getattr(layer, name) for layer in layers]
-    if parts[0] is None:
-        return None
     joined = torch.cat(parts)
     for part, view in zip(parts, joined.split([len(part) for part in parts]), strict=True):
         part.data = view
