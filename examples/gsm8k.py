@@ -28,7 +28,15 @@ def row(record: Record, split: str) -> dict[str, Any]:
         "data_source": "openai/gsm8k",
         "prompt": prompt,
         "reward_model": {"style": "rule", "ground_truth": answer},
-        "extra_info": {"split": split, "index": record.number, "question": question, "answer": solution},
+        "extra_info": {
+            "split": split,
+            "index": record.number,
+            "question": question,
+            "answer": solution,
+            # For the tool and the simulated user of examples/agents.
+            "tools_kwargs": {"calc_gsm8k_reward": {"create_kwargs": {"ground_truth": answer}}},
+            "interaction_kwargs": {"name": "gsm8k", "ground_truth": answer},
+        },
         "messages": [*prompt, {"role": "assistant", "content": solution}],  # for main_sft
     }
 

@@ -11,8 +11,8 @@ from verl_like.algorithms.losses import actor_loss
 from verl_like.algorithms.mini_batches import mini_batches
 from verl_like.algorithms.schedule import learning_rate
 from verl_like.batch import Batch
+from verl_like.config.algorithm import AlgorithmConfig, KlControlConfig
 from verl_like.config.roles import OptimConfig
-from verl_like.config.schema import AlgorithmConfig, KlControlConfig
 
 
 def one_group(scores, lengths=None):

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from support.batches import random_batch
-from verl_like.batch import Batch
 from verl_like.dispatch import Output, by_tokens
 from verl_like.training.micro_batches import micro_batches
 
@@ -23,7 +22,7 @@ def test_selecting_and_joining_keep_each_row_whole(seed):
     batch = random_batch(seed)
     chosen = torch.rand(len(batch)) > 0.5
     assert rows(batch.select(chosen)) == [row for row, keep in zip(rows(batch), chosen, strict=True) if keep]
-    assert sorted(rows(Batch.concat([batch.select(chosen), batch.select(~chosen)]))) == rows(batch)
+    assert sorted(rows(batch.select(chosen)) + rows(batch.select(~chosen))) == rows(batch)
 
 
 @pytest.mark.parametrize("shares", [1, 2, 3, 20])

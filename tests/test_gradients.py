@@ -17,7 +17,7 @@ from verl_like.models.source import ModelSource
 from verl_like.parallel.fsdp import gather
 from verl_like.planning.plan import Limits, ModelPlan
 from verl_like.workers.critic import CriticWorker
-from verl_like.workers.reference import ReferenceWorker
+from verl_like.workers.frozen import ReferenceWorker
 
 LAYOUTS = {
     "one rank": (1, {"keep_gathered": True}),

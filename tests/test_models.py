@@ -17,7 +17,7 @@ from verl_like.models.plain import plain_model, plain_outputs
 from verl_like.models.source import ModelSource
 from verl_like.parallel.parking import local
 from verl_like.planning.plan import ModelPlan
-from verl_like.workers.reference import ReferenceWorker
+from verl_like.workers.frozen import ReferenceWorker
 
 
 @pytest.mark.parametrize("chunk_rows", [None, 3])

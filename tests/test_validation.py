@@ -12,7 +12,7 @@ from verl_like.trainer.validation import summarise
 
 def samples(returned, n=1):
     prompt = SimpleNamespace(data_source="toy")
-    return [SimpleNamespace(row=i // n, prompt=prompt, outcome=Outcome.of(value)) for i, value in enumerate(returned)]
+    return [SimpleNamespace(group=i // n, prompt=prompt, outcome=Outcome.of(value)) for i, value in enumerate(returned)]
 
 
 def test_each_extra_is_averaged_over_the_rows_that_have_it():

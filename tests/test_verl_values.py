@@ -8,12 +8,13 @@ import pytest
 import torch
 
 from support.batches import actor_config, assert_equal, whole
-from verl_like.algorithms.advantages import ESTIMATORS, token_rewards, with_advantages
+from verl_like.algorithms.advantages import token_rewards, with_advantages
 from verl_like.algorithms.kl import kl_estimate
 from verl_like.algorithms.losses import actor_loss, critic_loss
+from verl_like.algorithms.policy_losses import selected_tokens
 from verl_like.batch import Batch
+from verl_like.config.algorithm import AlgorithmConfig
 from verl_like.config.load import load_part
-from verl_like.config.schema import AlgorithmConfig
 
 if not os.environ.get("VERL_REFERENCE"):
     pytest.skip("VERL_REFERENCE is not set", allow_module_level=True)
@@ -34,7 +35,7 @@ def batch():
     return found.with_tokens(rewards=token_rewards(found))
 
 
-@pytest.mark.parametrize("case", [case for case in EXPECTED["advantages"] if case.split(",")[0] in ESTIMATORS])
+@pytest.mark.parametrize("case", EXPECTED["advantages"])
 def test_advantages(batch, case):
     settings = {"adv_estimator": case.split(",")[0], "norm_adv_by_std_in_grpo": "false" not in case}
     found = with_advantages(batch, AlgorithmConfig(gamma=0.9, lam=0.8, **settings))
@@ -43,13 +44,15 @@ def test_advantages(batch, case):
         assert_equal(found.returns, flat(EXPECTED["gae_returns"]))
 
 
-@pytest.mark.parametrize("case", [case for case in EXPECTED["policy_loss"] if case.startswith("vanilla")])
+@pytest.mark.parametrize("case", EXPECTED["policy_loss"])
 def test_policy_losses(batch, case):
     name, mode = case.split(", ")
     config = actor_config(
         policy_loss={"loss_mode": name}, loss_agg_mode=mode, clip_ratio_high=0.28, loss_scale_factor=5
     )
     log_probs = flat(INPUTS["log_probs"]).requires_grad_()
+    if name == "kl_cov":
+        batch = batch.with_tokens(selected=selected_tokens(log_probs.detach(), batch.tokens, config, torch.Generator()))
     loss, _ = actor_loss({"log_probs": log_probs}, whole(batch, config).tokens, config)
     loss.backward()
     assert loss.item() == pytest.approx(EXPECTED["policy_loss"][case]["loss"], abs=1e-5)

@@ -10,6 +10,8 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from verl_like.pictures import Picture
+
 
 def offsets_of(lengths: Tensor) -> Tensor:
     """[N] lengths to [N + 1] start offsets."""
@@ -51,6 +53,7 @@ class Batch:
     prompt_lengths: Tensor  # [G]
     samples: TensorDict  # [N]
     tokens: TensorDict  # [T]
+    pictures: tuple[tuple[Picture, ...], ...] = ()  # of each prompt; empty if no prompt has any
 
     ids = Column("samples")  # the sample's place in the batch that it was created in; it survives every selection
     groups = Column("samples")  # index of its prompt
@@ -80,18 +83,6 @@ class Batch:
         samples = {"ids": torch.arange(len(groups)), "groups": torch.tensor(groups).long(), "lengths": lengths}
         tokens = {"response_ids": response_ids, "mask": torch.ones(len(response_ids), dtype=torch.bool)}
         return cls(*_flat(prompts), TensorDict(samples, [len(groups)]), TensorDict(tokens, [len(response_ids)]))
-
-    @classmethod
-    def concat(cls, batches: Sequence[Self]) -> Self:
-        """One batch after the other. Their groups stay distinct."""
-        first_groups = np.cumsum([0, *(batch.num_groups for batch in batches)])
-        shifted = [b.with_samples(groups=b.groups + int(at)) for b, at in zip(batches, first_groups, strict=False)]
-        return cls(
-            torch.cat([batch.prompt_ids for batch in batches]),
-            torch.cat([batch.prompt_lengths for batch in batches]),
-            torch.cat([batch.samples for batch in shifted]),
-            torch.cat([batch.tokens for batch in batches]),
-        )
 
     def __len__(self) -> int:
         return self.samples.batch_size[0]
@@ -147,6 +138,9 @@ class Batch:
     def with_tokens(self, **columns: Tensor) -> Self:
         return replace(self, tokens=self.tokens.clone(recurse=False).update(columns))
 
+    def with_pictures(self, pictures: Sequence[tuple[Picture, ...]]) -> Self:
+        return replace(self, pictures=tuple(pictures) if any(pictures) else ())
+
     def keep(self, columns: Iterable[str]) -> Self:
         """Only the token ids, the mask, and those of `columns` that exist."""
         names = ("ids", "groups", "lengths", "response_ids", "mask", *columns)
@@ -166,6 +160,6 @@ class Batch:
         tokens = self.token_indices(index)
         picked_samples = {name: column[index] for name, column in self.samples.items()} | {"groups": groups}
         picked_tokens = {name: column[tokens] for name, column in self.tokens.items()}
-        return type(self)(
-            prompt_ids, lengths, TensorDict(picked_samples, [len(index)]), TensorDict(picked_tokens, [len(tokens)])
-        )
+        tables = TensorDict(picked_samples, [len(index)]), TensorDict(picked_tokens, [len(tokens)])
+        pictures = [self.pictures[group] for group in used.tolist()] if self.pictures else []
+        return type(self)(prompt_ids, lengths, *tables).with_pictures(pictures)

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import importlib.util
+import os
 import sys
 import traceback
 from functools import cache
@@ -10,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from verl_like import compat
 from verl_like.errors import InputError
 
 
@@ -23,9 +25,21 @@ def load_object(path: str, name: str, key: str) -> Any:
     return getattr(module, name)
 
 
+def load_named(reference: str, key: str) -> Any:
+    """From `FILE.py:NAME`, or from `a.module.NAME`, which is also looked for from the current folder."""
+    path, _, name = reference.rpartition(":")
+    if not path:
+        module, _, name = reference.rpartition(".")
+        path = f"pkg://{module}"
+    return load_object(path, name, key)
+
+
 def load_module(path: str, key: str) -> ModuleType:
+    compat.install()
     try:
         if path.startswith("pkg://"):
+            if os.getcwd() not in sys.path:
+                sys.path.append(os.getcwd())
             return importlib.import_module(path.removeprefix("pkg://").replace("/", "."))
         file = Path(path.removeprefix("file://")).expanduser().resolve()
         if not file.is_file():

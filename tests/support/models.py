@@ -20,6 +20,7 @@ TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
+CALL = '<tool_call>{"name": "calc_gsm8k_reward", "arguments": {"answer": "3"}}</tool_call>'
 SIZES = {
     "hidden_size": 128,
     "intermediate_size": 96,
@@ -49,31 +50,62 @@ FAMILIES = {
 _folder = tempfile.TemporaryDirectory(prefix="tiny_models_")
 
 
-def write_tokenizer(folder, template=TEMPLATE):
+def write_tokenizer(folder, template=TEMPLATE, special_tokens=(), added=()):
     tokens = [*SPECIAL, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *(a + b for a, b in MERGES)]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(tokens)}, MERGES))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
     special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<pad>"}
-    wrapped = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, extra_special_tokens=SPECIAL[3:], **special
-    )
+    extra = [*SPECIAL[3:], *special_tokens]
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=extra, **special)
+    wrapped.add_tokens(list(added))
     wrapped.chat_template = template
     wrapped.save_pretrained(folder)
+    return wrapped
+
+
+def new_folder(name):
+    return Path(tempfile.mkdtemp(dir=_folder.name, prefix=name))
+
+
+@torch.no_grad()
+def vary_constants(model):
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # norms and biases start constant, which would hide a mix-up
+            parameter += 0.1 * torch.randn_like(parameter)
+
+
+@torch.no_grad()
+def favour(model, logits):
+    """Raise the logits of some tokens, by about so much, in every context."""
+    model.get_input_embeddings().weight[:, 0] = 3
+    model.get_decoder().norm.weight[0] = 1
+    model.lm_head.weight[:, 0] = 0
+    for token, logit in logits.items():
+        model.lm_head.weight[token, 0] = logit / 8
+
+
+@cache
+def tiny_caller(family="llama"):
+    """A model that often calls the GSM8K tool, for which it has a token, and then stops."""
+    folder = new_folder("caller")
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny(family))
+    call = write_tokenizer(folder, added=[CALL]).convert_tokens_to_ids(CALL)
+    favour(model, {call: 6, EOS: 5.5})
+    model.save_pretrained(folder)
+    return folder
 
 
 @cache
 def tiny(family="qwen2", seed=0, **changes):
     """The model's folder. Its generation defaults would spoil sampling if they were inherited."""
-    folder = Path(tempfile.mkdtemp(dir=_folder.name, prefix=family))
+    folder = new_folder(family)
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # norms and biases start constant, which would hide a mix-up
-                parameter += 0.1 * torch.randn_like(parameter)
+    vary_constants(model)
     defaults = {"do_sample": True, "top_k": 1, "repetition_penalty": 1.5}
     model.generation_config = transformers.GenerationConfig(eos_token_id=[EOS, STOP], **defaults)
     model.save_pretrained(folder)

@@ -16,8 +16,11 @@ import psutil
 from support.models import tiny
 from verl_like.config import load_config
 from verl_like.config.keys import expand
+from verl_like.config.sft import load_sft_config
+from verl_like.controller import ResourcePool
 from verl_like.trainer import ppo_job
 from verl_like.trainer.run import run
+from verl_like.trainer.sft import SftJob
 from verl_like.training import tensor_store
 
 ROOT = Path(__file__).parents[2]
@@ -74,10 +77,25 @@ def parse_steps(output):
     }
 
 
-def train(pool, settings):
+def train(pool, settings, load=load_config, job=ppo_job.PpoJob):
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        assert run(load_config(settings), ppo_job.PpoJob, pool) == 0
+        assert run(load(settings), job, pool) == 0
     return parse_steps(output.getvalue())
+
+
+def fine_tune(pool, settings):
+    return train(pool, settings, load_sft_config, SftJob)
+
+
+def read_rows(path):
+    return [json.loads(line) for line in Path(path).read_text().split("\n") if line]
+
+
+def ranks_for(pool, settings, count):
+    """vLLM changes its process for good, so it gets ranks of its own."""
+    if settings.get("actor_rollout_ref.rollout.name") == "vllm":
+        return ResourcePool("cpu", 1, count, {"OMP_NUM_THREADS": "1"})
+    return contextlib.nullcontext(pool(count))
 
 
 def column(steps, name):
@@ -101,6 +119,8 @@ class Command:
         self._log, self._seen = folder / f"output-{time.monotonic_ns()}.txt", set()
         with self._log.open("w") as log:
             options = {"stdout": log, "stderr": log, "cwd": folder, "start_new_session": True}
+            # A shell starts its background jobs with Ctrl-C ignored, and children would inherit that.
+            options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
             self.process = subprocess.Popen(arguments, env=os.environ | (environment or {}), **options)
 
     @classmethod
@@ -145,7 +165,10 @@ class Command:
         """The exit status. Nothing that it started may stay behind."""
         self.family()
         status = self.process.wait(seconds)
-        assert not [p for p in psutil.wait_procs(self.family(), 20)[1] if _lives(p)], self.output
+        deadline = time.monotonic() + 30
+        while left := self.family():
+            assert time.monotonic() < deadline, [process.name() for process in left]
+            time.sleep(0.05)
         return status
 
 

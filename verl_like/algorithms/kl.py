@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from verl_like.batch import Batch
-from verl_like.config.schema import KlControlConfig
+from verl_like.config.algorithm import KlControlConfig
 
 
 def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, kind: str) -> Tensor:

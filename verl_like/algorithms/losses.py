@@ -3,33 +3,12 @@
 Each returns its part of the mini-batch's loss, and its part of each metric: sums, so that parts add up.
 """
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 
 from verl_like.algorithms.kl import kl_estimate
+from verl_like.algorithms.policy_losses import Columns, policy_loss_of
 from verl_like.config.roles import ActorConfig, CriticConfig
-
-Columns = Mapping[str, Tensor]
-MAX_LOG_RATIO = 20.0
-
-
-def vanilla(log_probs: Tensor, tokens: Columns, config: ActorConfig) -> tuple[Tensor, dict[str, Tensor]]:
-    """PPO's clipped objective (Schulman et al., 2017) with the dual clip (Ye et al., 2020), per token."""
-    assert config.clip_ratio_low is not None and config.clip_ratio_high is not None
-    advantages = tokens["advantages"]
-    ratio = (log_probs - tokens["old_log_probs"]).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
-    plain = -advantages * ratio
-    clipped = -advantages * ratio.clamp(1 - config.clip_ratio_low, 1 + config.clip_ratio_high)
-    loss, ceiling = torch.maximum(plain, clipped), -advantages * config.clip_ratio_c
-    capped = (advantages < 0) & (loss > ceiling)
-    return torch.where(capped, ceiling, loss), {"pg_clipfrac": clipped > plain, "pg_clipfrac_lower": capped}
-
-
-def needs_zero_advantages(config: ActorConfig) -> bool:
-    """Whether a response without advantage still has a gradient."""
-    return bool(config.entropy_coeff or (config.use_kl_loss and config.kl_loss_coef))
 
 
 def actor_loss(outputs: Columns, tokens: Columns, config: ActorConfig) -> tuple[Tensor, dict[str, Tensor]]:
@@ -37,8 +16,12 @@ def actor_loss(outputs: Columns, tokens: Columns, config: ActorConfig) -> tuple[
     mask, weights = tokens["mask"], tokens["loss_weights"]
     log_probs = torch.where(mask, outputs["log_probs"], 0)
     old_log_probs = torch.where(mask, tokens.get("old_log_probs", log_probs.detach()), 0)
-    per_token, flags = vanilla(log_probs, {**tokens, "old_log_probs": old_log_probs}, config)
-    loss = (per_token * weights).sum()
+    found = policy_loss_of(config)(log_probs, {**tokens, "old_log_probs": old_log_probs}, config)
+    per_token, flags = found if isinstance(found, tuple) else (found, {})
+    if per_token.shape != mask.shape:
+        raise ValueError(f"The policy loss {config.policy_loss.loss_mode} must give one value per token.")
+    loss = (per_token * tokens.get("rollout_weights", 1) * tokens.get("policy_weights", weights)).sum()
+    flags = dict.fromkeys(("pg_clipfrac", "pg_clipfrac_lower"), torch.zeros_like(mask)) | flags
     metrics = {"pg_loss": loss} | _token_means({**flags, "ppo_kl": old_log_probs - log_probs}, tokens)
     if config.entropy_coeff:
         loss = loss - config.entropy_coeff * (outputs["entropy"] * weights).sum()

@@ -19,7 +19,7 @@ RESERVED_VLLM_ARGUMENTS = (
 
 
 def check(config: Config) -> None:
-    if problems := [*_batch_problems(config), *_other_problems(config)]:
+    if problems := [*_batch_problems(config), *_algorithm_problems(config), *_other_problems(config)]:
         raise InputError("\n".join(problems))
     for warning in _warnings(config):
         log.warning(warning)
@@ -55,6 +55,41 @@ def _batch_problems(config: Config) -> Iterator[str]:
         )
 
 
+def _algorithm_problems(config: Config) -> Iterator[str]:
+    algorithm, loss, reward = config.algorithm, config.actor.policy_loss, config.reward
+    if algorithm.adv_estimator == "gae" and config.critic.enable is False and not config.trainer.val_only:
+        yield "algorithm.adv_estimator=gae needs the critic that critic.enable=false turns off."
+    if algorithm.adv_estimator == "grpo_passk" and config.rollout.n < 2:
+        yield f"algorithm.adv_estimator=grpo_passk needs {A}.rollout.n of 2 or more."
+    if algorithm.adv_estimator == "gdpo" and not algorithm.gdpo_reward_keys:
+        yield "algorithm.adv_estimator=gdpo needs algorithm.gdpo_reward_keys."
+    if loss.loss_mode == "dro" and loss.dro_beta is None:
+        yield f"loss_mode=dro needs {A}.actor.policy_loss.dro_beta."
+    function = reward.custom_reward_function
+    for key, weights, names in (
+        ("algorithm.gdpo_reward_weights", algorithm.gdpo_reward_weights, algorithm.gdpo_reward_keys),
+        ("reward.custom_reward_function.weights", function.weights, function.name),
+    ):
+        if weights is not None and len(weights) != len(names):
+            yield f"{key} has {len(weights)} entries, for {len(names)}: {', '.join(names)}."
+    filtering = algorithm.filter_groups
+    if filtering.enable and filtering.metric == "seq_final_reward" and algorithm.use_kl_in_reward:
+        yield "algorithm.filter_groups.metric=seq_final_reward is never constant under a KL penalty. Use seq_reward."
+
+    correction = algorithm.rollout_correction
+    try:
+        correction.weight_bounds(), correction.rejections()
+    except ValueError as error:
+        yield f"algorithm.rollout_correction.{error}."
+    if correction.loss_type == "reinforce" and not (correction.bypass_mode and loss.loss_mode == "gpg"):
+        yield "algorithm.rollout_correction.loss_type=reinforce needs bypass_mode=true, and no other loss_mode."
+
+    if reward.reward_manager.name == "batch" and not function.path:
+        yield "reward.reward_manager.name=batch needs reward.custom_reward_function.path."
+    if reward.reward_model.enable and not reward.reward_model.model_path:
+        yield "reward.reward_model.enable=true needs reward.reward_model.model_path."
+
+
 def _other_problems(config: Config) -> Iterator[str]:
     trainer = config.trainer
     if not config.actor_rollout_ref.model.path:
@@ -63,14 +98,12 @@ def _other_problems(config: Config) -> Iterator[str]:
         yield "data.train_files is empty."
     if not config.data.val_files and trainer.validates:
         yield "data.val_files is empty. Give a file, or set trainer.val_before_train=false and trainer.test_freq=-1."
-    if config.algorithm.adv_estimator == "gae" and not config.uses_critic:
-        yield "algorithm.adv_estimator=gae needs the critic that critic.enable=false turns off."
+    if bool(config.data.custom_cls.path) != bool(config.data.custom_cls.name):
+        yield "Set both data.custom_cls.path and data.custom_cls.name, or neither."
     if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
         yield "trainer.resume_mode=resume_path needs trainer.resume_from_path."
     if trainer.resume_from_path and trainer.resume_mode != "resume_path":
         yield "trainer.resume_from_path is read only with trainer.resume_mode=resume_path."
-    if config.reward.reward_manager.name == "batch" and not config.reward.custom_reward_function.path:
-        yield "reward.reward_manager.name=batch needs reward.custom_reward_function.path."
     for name in trainer.forward_env:
         if name not in os.environ:
             yield f"trainer.forward_env names {name}, which is not set in this shell."
@@ -78,8 +111,8 @@ def _other_problems(config: Config) -> Iterator[str]:
         yield f"{name} is set per worker and cannot be passed by trainer.forward_env or runtime_env.env_vars."
     for name in config.rollout.engine_kwargs.vllm.keys() & RESERVED_VLLM_ARGUMENTS:
         yield f"{A}.rollout.engine_kwargs.vllm.{name} is set by the trainer; use the keys under {A}.rollout."
-    if "FLASHRL_CONFIG" in os.environ:
-        yield "FLASHRL_CONFIG is set, but 8-bit rollout is not supported. Unset it."
+    if config.rollout.quantization and config.rollout.name in ("native", "hf"):
+        yield f"{A}.rollout.quantization needs vLLM; set {A}.rollout.name=vllm."
 
 
 def _warnings(config: Config) -> Iterator[str]:
@@ -88,6 +121,13 @@ def _warnings(config: Config) -> Iterator[str]:
         yield f"GRPO with {A}.rollout.n=1 has no baseline: each advantage is the reward itself."
     elif rollout.n > 1 and not (rollout.do_sample and rollout.temperature):
         yield f"Greedy rollouts give {rollout.n} equal responses per prompt."
+    algorithm, shaping = config.algorithm, config.reward.reward_kwargs
+    if shaping.overlong_buffer_cfg.enable and shaping.overlong_buffer_cfg.len > (shaping.max_resp_len or 0):
+        yield f"The overlong buffer is longer than a response's {shaping.max_resp_len} tokens, so all are penalised."
+    if config.data.gen_batch_size not in (None, config.prompts_per_round):
+        yield "No effect: data.gen_batch_size, without algorithm.filter_groups.enable=true."
+    if algorithm.rollout_correction.on and (rollout.top_k > 0 or rollout.top_p < 1):
+        yield "Rollout correction compares the engine's log-probs after top-k and top-p with the trainer's without."
     masters = {f"{A}.actor.fsdp_config": config.actor.fsdp_config, "critic.fsdp": config.critic.fsdp}
     for name, fsdp in masters.items():
         if fsdp.model_dtype == "bfloat16":

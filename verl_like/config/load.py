@@ -13,42 +13,60 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from verl_like.config.checks import check
-from verl_like.config.keys import FULL_RULES, FULL_SPELLINGS, canonical, covers, rule_for
+from verl_like.config.inheritance import inherited
+from verl_like.config.keys import Dialect, covers
 from verl_like.config.schema import Config
 from verl_like.config.section import Section
+from verl_like.config.verl_keys import PPO, translated
 from verl_like.errors import InputError
 
 log = logging.getLogger(__name__)
 
+MISSPELT_FROM = 0.85  # likeness of an own key's last part, or of its whole path, to one of ours
 
-def load_config(settings: Mapping[str, Any]) -> Config:
-    """Check `settings`, given by dotted keys or as nested mappings. The last value of a key wins."""
-    config, ignored = _parsed(settings)
+
+def load_config(settings: Mapping[str, Any], dialect: Dialect = PPO) -> Config:
+    """Check `settings`, given by dotted keys or as nested mappings. The last value of a key wins.
+
+    A key that starts with `+` may be the user's own.
+    """
+    config, unread = _parsed(settings, dialect)
     check(config)
-    for reason, keys in ignored.items():
-        log.info("No effect: %s (%s).", ", ".join(keys), reason)
+    for reason, keys in unread.items():
+        if reason is None:
+            log.warning("Not settings, and kept only for your own code: %s.", ", ".join(keys))
+        else:
+            log.info("No effect: %s (%s).", ", ".join(keys), reason)
     return config
 
 
 def load_part(settings: Mapping[str, Any]) -> Config:
     """For commands that read only some sections: each key is checked, but not whether they make a whole run."""
-    return _parsed(settings)[0]
+    return _parsed(settings, PPO)[0]
 
 
-def _parsed(settings: Mapping[str, Any]) -> tuple[Config, dict[str, list[str]]]:
-    """Also the keys without effect, by reason."""
-    working, ignored = {}, defaultdict(list)
-    for key, value in _interpolate(dict(flatten(settings))).items():
-        name = canonical(key)
-        if _is_field(name):
-            working[name] = value
-        elif rule := rule_for(name):
-            if rule.harmless is not None and value not in rule.harmless:
-                raise InputError(f"{key}={value}: {rule.reason}.")
-            ignored[rule.reason].append(key)
-        else:
-            raise InputError(_unknown(key))
-    return _inherit(_validate(working)), ignored
+def _parsed(settings: Mapping[str, Any], dialect: Dialect) -> tuple[Config, dict[str | None, list[str]]]:
+    """Also the keys that the trainer does not read, by reason; the user's own have none."""
+    added = {key.lstrip("+") for key, _ in flatten(settings) if key.startswith("+")}
+    given = {key.lstrip("+"): value for key, value in flatten(settings)}
+    kept, spelt = {}, {}
+    unread: dict[str | None, list[str]] = defaultdict(list)
+    for key, value in translated(_interpolate(given, dialect)).items():
+        name = dialect.canonical(key)
+        rule = dialect.rule_for(name)
+        if rule and rule.harmless is not None and value not in rule.harmless:
+            raise InputError(f"{key}={value}: {rule.reason}.")
+        if rule:
+            unread[rule.reason].append(key)
+        elif not _is_field(name, dialect):
+            if key not in added or _is_mistaken(key, dialect):
+                raise InputError(_unknown(key, dialect))
+            unread[None].append(key)
+            kept[key] = value
+        elif value is not None or not _is_free_form(name, dialect):  # as in verl, null empties a free-form group
+            kept[name], spelt[name] = value, key
+    config = _validate(kept, spelt, dialect)
+    return _validate(inherited(config, dict(flatten(config.model_dump())), kept.keys()), spelt, dialect), unread
 
 
 @cache
@@ -84,19 +102,24 @@ def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     return tree
 
 
-def _is_field(key: str) -> bool:
-    free_form = (name for name, field in fields().items() if get_origin(field.annotation) is dict)
-    return key in fields() or any(covers(name, key) for name in free_form)
+def _is_free_form(key: str, dialect: Dialect) -> bool:
+    field = fields(dialect.schema).get(key)
+    return field is not None and get_origin(field.annotation) is dict
 
 
-def _interpolate(flat: dict[str, Any]) -> dict[str, Any]:
+def _is_field(key: str, dialect: Dialect) -> bool:
+    above = (key[:end] for end, character in enumerate(key) if character == ".")
+    return key in fields(dialect.schema) or any(_is_free_form(group, dialect) for group in above)
+
+
+def _interpolate(flat: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
     """Resolve `${...}` against the given values and the defaults."""
     pending = [key for key, value in flat.items() if "${" in str(value) and not key.endswith("chat_template")]
     if not pending:
         return flat
-    known = dict(flatten(Config().model_dump(mode="json")))
-    known |= {canonical(key): value for key, value in flat.items()}
-    known |= {old: known[canonical(old)] for old in FULL_SPELLINGS if canonical(old) in known}
+    known = dict(flatten(dialect.schema().model_dump(mode="json")))
+    known |= {dialect.canonical(key): value for key, value in flat.items() if key not in pending}
+    known |= {old: known[new] for old, new in dialect.spellings.items() if new in known}
     known |= flat
     resolved, key = dict(flat), pending[0]
     try:
@@ -109,60 +132,48 @@ def _interpolate(flat: dict[str, Any]) -> dict[str, Any]:
     return dict(flatten(resolved))
 
 
-def _unknown(key: str) -> str:
-    if below := [name for name in fields() if covers(canonical(key), name)]:
-        return f"{key} is a group of settings; set one of them, such as {below[0]}."
-    valid = [*fields(), *FULL_SPELLINGS, *FULL_RULES]
+def _likeness(first: str, second: str) -> float:
+    return difflib.SequenceMatcher(None, first, second).ratio()
+
+
+def _nearest(key: str, dialect: Dialect) -> str:
+    working = [name for name in fields(dialect.schema) if not dialect.rule_for(name)]
     leaf = key.rpartition(".")[2]
-
-    def likeness(name: str) -> float:
-        pairs = ((key, name), (leaf, name.rpartition(".")[2]))
-        return sum(difflib.SequenceMatcher(None, a, b).ratio() for a, b in pairs)
-
-    return f"{key} is not a setting. The nearest one is {max(valid, key=likeness)}."
+    return max(
+        [*working, *dialect.spellings, *dialect.rules],
+        key=lambda name: _likeness(key, name) + _likeness(leaf, name.rpartition(".")[2]),
+    )
 
 
-def _validate(flat: Mapping[str, Any]) -> Config:
-    # As in verl, null for a free-form group means "empty".
-    given = {key: value for key, value in flat.items() if not (value is None and _is_group(key))}
+def _is_mistaken(key: str, dialect: Dialect) -> bool:
+    """Whether a key is one of ours with a slip in it, or in the wrong one of our groups, or is itself a group."""
+    name, known = dialect.canonical(key), fields(dialect.schema)
+    if any(covers(name, other) or covers(other, name) for other in known):
+        return True
+    (group, _, leaf), (near_group, _, near_leaf) = name.rpartition("."), _nearest(name, dialect).rpartition(".")
+    in_our_tree = group and any(covers(group, other) for other in known)
+    return _likeness(leaf, near_leaf) >= MISSPELT_FROM and (
+        _likeness(group, near_group) >= MISSPELT_FROM
+        or bool(in_our_tree and (covers(group, near_group) or covers(near_group, group)))
+    )
+
+
+def _unknown(key: str, dialect: Dialect) -> str:
+    if below := [name for name in fields(dialect.schema) if covers(dialect.canonical(key), name)]:
+        return f"{key} is a group of settings; set one of them, such as {below[0]}."
+    return f"{key} is not a setting. The nearest one is {_nearest(key, dialect)}."
+
+
+def _validate(flat: Mapping[str, Any], spelt: Mapping[str, str], dialect: Dialect) -> Config:
+    """`spelt` has the keys as the user wrote them."""
     try:
-        return Config.model_validate(_nest(given))
+        return dialect.schema.model_validate(_nest(flat))
     except ValidationError as error:
-        problems = {}
+        problems = defaultdict(list)
         for problem in error.errors():
             location = ".".join(map(str, problem["loc"]))
             key = next((key for key in flat if covers(key, location)), location)
-            problems[key] = f"{key}={flat.get(key, problem['input'])}: {problem['msg'].replace('Input ', 'it ')}."
-        raise InputError("\n".join(problems.values())) from None
-
-
-def _is_group(key: str) -> bool:
-    return key in fields() and get_origin(fields()[key].annotation) is dict
-
-
-def _inherit(config: Config) -> Config:
-    """Fill the unset keys whose value follows from another key."""
-    flat = dict(flatten(config.model_dump()))
-    actor, critic = "actor_rollout_ref.actor.", "critic."
-
-    def default(key: str, value: Any) -> None:
-        if flat[key] is None:
-            flat[key] = value
-
-    default(actor + "ppo_mini_batch_size", min(256, config.data.train_batch_size))
-    default(actor + "ppo_epochs", 1)
-    default(actor + "loss_agg_mode", "token-mean")
-    default(actor + "loss_scale_factor", config.data.max_response_length)
-    default(actor + "clip_ratio_low", config.actor.clip_ratio)
-    default(actor + "clip_ratio_high", config.actor.clip_ratio)
-    for name in ("ppo_mini_batch_size", "ppo_epochs", "loss_agg_mode", "loss_scale_factor", "use_dynamic_bsz"):
-        default(critic + name, flat[actor + name])
-    default("critic.fsdp.dtype", config.actor.fsdp_config.dtype)
-    default("critic.model.path", config.actor_rollout_ref.model.path)
-    default("actor_rollout_ref.ref.ulysses_sequence_parallel_size", config.actor.ulysses_sequence_parallel_size)
-    for section in ("ref", "rollout"):
-        default(f"actor_rollout_ref.{section}.log_prob_use_dynamic_bsz", config.actor.use_dynamic_bsz)
-    validation = config.rollout.val_kwargs
-    default("actor_rollout_ref.rollout.val_kwargs.temperature", float(bool(validation.do_sample)))
-    default("actor_rollout_ref.rollout.val_kwargs.do_sample", bool(validation.temperature))
-    return Config.model_validate(_nest(flat))
+            text = problem["msg"].replace("Input ", "it ").removeprefix("Value error, ")
+            problems[f"{spelt.get(key, key)}={flat.get(key, problem['input'])}"].append(text)
+        lines = (f"{setting}: {'; and '.join(dict.fromkeys(texts))}." for setting, texts in problems.items())
+        raise InputError("\n".join(lines)) from None

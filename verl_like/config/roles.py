@@ -4,10 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from verl_like.config.agents import AgentConfig, MultiTurnConfig
 from verl_like.config.section import (
     Count,
     Dtype,
     Fraction,
+    InFile,
     Listed,
     NonNegative,
     Positive,
@@ -22,6 +24,9 @@ KlType = Literal[
 ]
 Contents = Annotated[tuple[Literal["model", "optimizer", "extra", "hf_model"], ...], Listed]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+LossMode = Literal[
+    "vanilla", "gspo", "geo_mean", "cispo", "sapo", "gpg", "dro", "clip_cov", "kl_cov", "dppo_tv", "dppo_kl"
+]
 
 
 class ModelConfig(Section):
@@ -35,6 +40,16 @@ class ModelConfig(Section):
     """Recompute every layer in the backward pass, or none. Unset: as few as memory allows."""
     enable_activation_offload: bool = False
     """Recompute every layer, and keep the layers' inputs in host memory."""
+    lora_rank: Whole = 0
+    """Above 0, train only a LoRA adapter of this rank."""
+    lora_alpha: Positive = 16
+    """The adapter is scaled by this over its rank."""
+    target_modules: str | tuple[str, ...] = "all-linear"
+    """Linear layers that get an adapter: `all-linear`, a list of name endings, or a regular expression."""
+    exclude_modules: str | tuple[str, ...] | None = None
+    """Those among them that get none."""
+    lora_adapter_path: str | None = None
+    """A PEFT adapter to go on from. Its rank, alpha and layers replace the keys above."""
 
 
 class PolicyModelConfig(ModelConfig):
@@ -124,8 +139,20 @@ class LearnerConfig(Section):
 
 
 class PolicyLossConfig(Section):
-    loss_mode: Literal["vanilla"] = "vanilla"
-    """The policy loss."""
+    loss_mode: LossMode | InFile = "vanilla"
+    """The policy loss. Your own is `FILE.py:FUNCTION`."""
+    clip_cov_ratio: Fraction = 0.0002
+    """`clip_cov`: share of a mini-batch's tokens that lose their gradient."""
+    clip_cov_lb: float = 1.0
+    """They are drawn among those whose covariance of advantage and log-prob is above this."""
+    clip_cov_ub: float = 5.0
+    """And below this."""
+    kl_cov_ratio: Fraction = 0.0002
+    """`kl_cov`: share of a mini-batch's tokens, those of the highest covariance, that are penalised."""
+    ppo_kl_coef: NonNegative = 0.1
+    """Weight of that penalty."""
+    dro_beta: Positive | None = None
+    """`dro`: weight of half the squared log-ratio."""
 
 
 class ActorConfig(LearnerConfig):
@@ -138,6 +165,14 @@ class ActorConfig(LearnerConfig):
     """Replaces `clip_ratio` above 1."""
     clip_ratio_c: Annotated[float, Field(gt=1)] = 3.0
     """Dual clip: the most that the ratio counts where the advantage is negative."""
+    tau_pos: Positive = 1.0
+    """`sapo`: the gate's temperature where the advantage is positive."""
+    tau_neg: Positive = 1.05
+    """The same elsewhere."""
+    calculate_sum_pi_squared: bool = False
+    """Give the estimator the column `sum_pi_squared`. The optimal token baselines turn this on."""
+    freeze_vision_tower: bool = False
+    """Do not train the image encoder, in the actor or the critic."""
     entropy_coeff: float = 0.0
     """Weight of the entropy bonus."""
     use_kl_loss: bool = False
@@ -211,8 +246,12 @@ class EngineKwargs(Section):
 
 
 class RolloutConfig(SamplingConfig, LogProbConfig):
-    name: Literal["auto", "native", "hf", "vllm"] = "auto"
-    """The engine. `hf` is `native`; `auto` picks one and says why."""
+    name: Literal["auto", "native", "hf", "vllm", "sglang"] = "auto"
+    """The engine. `hf` is `native`. `auto` picks one and says why, and so does `sglang`."""
+    quantization: Literal["fp8", "int8"] | None = None
+    """Generate with 8-bit weights and activations, on vLLM."""
+    over_sample_rate: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Abort this share of a step's responses, the last to end. Results then depend on timing."""
     seed: Whole = 42
     """With the step, the row and the sample's number, this fixes every draw of the native engine."""
     ignore_eos: bool = False
@@ -245,6 +284,12 @@ class RolloutConfig(SamplingConfig, LogProbConfig):
     """Batch sizes that get a CUDA graph. Unset: a ladder up to `max_num_seqs`."""
     val_kwargs: ValidationSamplingConfig = ValidationSamplingConfig()
     engine_kwargs: EngineKwargs = EngineKwargs()
+    multi_turn: MultiTurnConfig = MultiTurnConfig()
+    agent: AgentConfig = AgentConfig()
+
+    @property
+    def runs_agents(self) -> bool:
+        return self.multi_turn.on or bool(self.agent.agent_loop_config_path)
 
 
 class ActorRolloutRefConfig(Section):

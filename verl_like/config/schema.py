@@ -4,8 +4,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from verl_like.config.roles import ActorConfig, ActorRolloutRefConfig, CriticConfig, FsdpConfig, KlType, RolloutConfig
-from verl_like.config.section import Count, Fraction, Listed, Names, NonNegative, Positive, Section, Whole
+from verl_like.config.algorithm import AlgorithmConfig
+from verl_like.config.reward import RewardConfig
+from verl_like.config.roles import ActorConfig, ActorRolloutRefConfig, CriticConfig, FsdpConfig, RolloutConfig
+from verl_like.config.section import Count, Listed, Names, Positive, Section, Whole
+
+Logger = Literal["console", "wandb", "tensorboard", "file", "mlflow", "swanlab", "clearml", "trackio"]
+
+
+class DatasetClassConfig(Section):
+    path: str | None = None
+    """A Python file with a dataset class. Its items are read once, at the start."""
+    name: str | None = None
+    """The class."""
 
 
 class DataConfig(Section):
@@ -15,6 +26,8 @@ class DataConfig(Section):
     """One file or a list. Opened only if the run validates."""
     train_batch_size: Count = 1024
     """Prompts per step. The tail of an epoch that does not fill a batch is dropped."""
+    gen_batch_size: Count | None = None
+    """Prompts per round of generation under `algorithm.filter_groups`. Unset: `train_batch_size`."""
     val_batch_size: Count | None = None
     """Prompts per round of validation. Unset: all at once."""
     max_prompt_length: Count = 512
@@ -32,7 +45,7 @@ class DataConfig(Section):
     answer_key: str | None = None
     """Column of the ground truth. Unset: `reward_model.ground_truth`, `ground_truth`, `answer` or `solution`."""
     image_key: str = "images"
-    """Column of the images. Rows that have any are refused."""
+    """Column of the images: one for each `<image>` in the prompt."""
     video_key: str = "videos"
     """Column of the videos. Rows that have any are refused."""
     reward_fn_key: str = "data_source"
@@ -49,71 +62,11 @@ class DataConfig(Section):
     """Passed to the chat template, such as `enable_thinking`."""
     trust_remote_code: bool = False
     """Run tokenizer code that comes with the checkpoint."""
+    custom_cls: DatasetClassConfig = DatasetClassConfig()
 
     @property
     def order_seed(self) -> int:
         return 1 if self.seed is None else self.seed
-
-
-class KlControlConfig(Section):
-    type: Literal["fixed", "adaptive"] = "fixed"
-    """Whether the coefficient moves towards `target_kl`."""
-    kl_coef: NonNegative = 0.001
-    """Coefficient of the KL in the reward."""
-    target_kl: Positive = 0.1
-    """Mean KL per token that the adaptive coefficient aims at."""
-    horizon: Count = 10000
-    """Responses over which it adapts."""
-
-
-class AlgorithmConfig(Section):
-    adv_estimator: Literal["gae", "grpo"] = "gae"
-    """`gae` is PPO with a critic."""
-    gamma: Fraction = 1.0
-    """Discount per policy token."""
-    lam: Fraction = 1.0
-    """GAE's lambda."""
-    norm_adv_by_std_in_grpo: bool = True
-    """Divide by the group's standard deviation. False is Dr. GRPO."""
-    use_kl_in_reward: bool = False
-    """Subtract the KL from the reference from each token's reward."""
-    kl_penalty: KlType = "kl"
-    """Its estimator."""
-    kl_ctrl: KlControlConfig = KlControlConfig()
-
-
-class RewardFunctionConfig(Section):
-    path: str | None = None
-    """A Python file. Unset: the built-in scorer of each row's data source."""
-    name: str = "compute_score"
-    """The function in it."""
-    reward_kwargs: dict[str, Any] = {}
-    """Further keyword arguments for it."""
-
-
-class RewardManagerConfig(Section):
-    name: Literal["naive", "batch"] = "naive"
-    """`naive` calls the function once per response, `batch` once per step with lists."""
-
-
-RewardPolicy = Literal["stop", "skip", "zero"]
-
-
-class RewardConfig(Section):
-    custom_reward_function: RewardFunctionConfig = RewardFunctionConfig()
-    reward_manager: RewardManagerConfig = RewardManagerConfig()
-    skip_special_tokens: bool = True
-    """False leaves special tokens in the text that is scored, apart from the final stop token."""
-    num_workers: Count | None = None
-    """Scoring processes. Unset: half the cores, at most 8."""
-    timeout: Positive = 300.0
-    """Seconds per call, without the time spent queueing. The process is then killed and replaced."""
-    on_timeout: RewardPolicy = "skip"
-    """`stop` the run, `skip` the response (out of baseline and loss), or score it `zero`."""
-    on_error: RewardPolicy = "stop"
-    """The same, when the function raises or its process dies."""
-    on_invalid: RewardPolicy = "stop"
-    """The same, when it returns None, NaN or infinity."""
 
 
 class TrainerConfig(Section):
@@ -143,8 +96,8 @@ class TrainerConfig(Section):
     """For the trackers and the default folder."""
     experiment_name: str = "gsm8k"
     """For the trackers and the default folder."""
-    logger: Annotated[tuple[Literal["console", "wandb", "tensorboard", "file"], ...], Listed] = ("console",)
-    """Where metrics go. `file` is `metrics.jsonl` in the run's folder."""
+    logger: Annotated[tuple[Logger, ...], Listed] = ("console",)
+    """Where metrics go. `file` is `metrics.jsonl` in the run's folder, and stands in for the last four."""
     rollout_data_dir: str | None = None
     """Write each step's samples to `<step>.jsonl` here."""
     validation_data_dir: str | None = None
@@ -238,12 +191,19 @@ class Config(Section):
 
     @property
     def uses_critic(self) -> bool:
-        return self.algorithm.adv_estimator == "gae" if self.critic.enable is None else self.critic.enable
+        wanted = self.algorithm.adv_estimator == "gae" if self.critic.enable is None else self.critic.enable
+        return wanted and not self.trainer.val_only
 
     @property
     def uses_reference(self) -> bool:
-        return self.actor.use_kl_loss or self.algorithm.use_kl_in_reward
+        return (self.actor.use_kl_loss or self.algorithm.use_kl_in_reward) and not self.trainer.val_only
 
     @property
-    def max_sequence_length(self) -> int:
-        return self.data.max_prompt_length + self.data.max_response_length
+    def needs_reference_model(self) -> bool:
+        """With a fresh adapter, the reference is the actor with the adapter off."""
+        model = self.actor_rollout_ref.model
+        return self.uses_reference and not (model.lora_rank and not model.lora_adapter_path)
+
+    @property
+    def prompts_per_round(self) -> int:
+        return (self.algorithm.filter_groups.enable and self.data.gen_batch_size) or self.data.train_batch_size

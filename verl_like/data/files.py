@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,20 @@ class Record:
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self}: {problem}")
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Put this row's place before the errors of code that does not know it."""
+        try:
+            yield
+        except InputError as error:
+            raise self.error(str(error)) from None
+
+    def mapping(self, column: str) -> dict[str, Any]:
+        value = self.columns.get(column) or {}
+        if not isinstance(value, dict):
+            raise self.error(f"the column {column!r} must be an object, not {type(value).__name__}.")
+        return value
 
 
 def read_records(
@@ -70,7 +85,8 @@ def _file_records(path: Path, required: str) -> Records:
     if suffix in (".jsonl", ".ndjson", ".json"):
         return json_records(path)
     if suffix in (".csv", ".tsv"):
-        return csv_records(path, required, (required.casefold(), "reward_model", "extra_info", *_CONVERSATION_COLUMNS))
+        structured = (required.casefold(), "reward_model", "extra_info", "images", *_CONVERSATION_COLUMNS)
+        return csv_records(path, required, structured)
     raise InputError(f"{path}: the name must end in .parquet, .jsonl, .json, .csv or .tsv.")
 
 

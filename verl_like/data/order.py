@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Position:
     epoch: int = 0
     offset: int = 0  # rows of this epoch that have been taken

@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoProcessor, AutoTokenizer
 
-from verl_like.data.files import Record
 from verl_like.errors import InputError
 
 Messages = list[dict[str, Any]]
+MARK = "\ue000"  # stands for a turn's text while a template is examined; a private character, which no text has
 
 
 class Tokenizer:
@@ -20,33 +21,70 @@ class Tokenizer:
         trust_remote_code: bool = False,
         chat_template: str | None = None,
         template_arguments: dict[str, Any] | None = None,
+        images: bool = False,
     ) -> None:
         try:
+            self.processor = (
+                AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code) if images else None
+            )
             self.backend: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        except ImportError:
+            raise InputError(f"{folder} holds a vision model. Install the `vision` extra.") from None
         except (OSError, ValueError) as error:
-            raise InputError(f"The tokenizer in {folder} cannot be loaded: {str(error).splitlines()[0]}") from None
+            reason = str(error).strip().splitlines()[0]
+            raise InputError(f"The tokenizer in {folder} cannot be loaded: {reason}") from None
         if not self.backend("a", add_special_tokens=False)["input_ids"]:
             raise InputError(f"{folder} has no tokenizer files.")
-        if chat_template:
-            self.backend.chat_template = chat_template
+        if template := chat_template or getattr(self.processor, "chat_template", None):
+            self.backend.chat_template = template
         self._template_arguments = template_arguments or {}
         self.vocabulary: int = max(self.backend.get_vocab().values()) + 1
         self.stop_ids = _stop_ids(folder, self.backend.eos_token_id)
 
-    def render(self, record: Record, messages: Messages, generation_prompt: bool = True, **arguments: Any) -> str:
+    def render(self, messages: Messages, generation_prompt: bool = True, **arguments: Any) -> str:
         if not self.backend.chat_template:
-            raise record.error(
-                "the row is a chat, but the tokenizer has no chat template. Set the model's custom_chat_template."
-            )
+            raise InputError("the tokenizer has no chat template. Set the model's custom_chat_template.")
+        if self._needs_parts:
+            messages = [message | {"content": _as_parts(message["content"])} for message in messages]
+        return self._rendered(messages, generation_prompt, **self._template_arguments | arguments)
+
+    def _rendered(self, messages: Messages, generation_prompt: bool, **arguments: Any) -> str:
         try:
-            return self.backend.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=generation_prompt,
-                **self._template_arguments | arguments,
-            )
+            options = {"tokenize": False, "add_generation_prompt": generation_prompt}
+            return self.backend.apply_chat_template(messages, **options, **arguments)
         except Exception as error:  # a template is a program, and may raise anything
-            raise record.error(f"the chat template failed: {error}") from None
+            raise InputError(f"the chat template failed: {error}") from None
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates of vision models drop a message that is a plain string."""
+        try:
+            return bool(self.processor) and MARK not in self._rendered([{"role": "user", "content": MARK}], False)
+        except InputError:
+            return True
+
+    def shows_tools(self, schemas: list[dict[str, Any]]) -> bool:
+        chat = [{"role": "user", "content": MARK}]
+        return self.render(chat, tools=schemas) != self.render(chat)
+
+    def terminator(self, after_turn: str) -> str:
+        """The start of `after_turn`, up to the special token with which the model ends its turn, if there is one."""
+        ids = self.backend(after_turn.lstrip()[:100], add_special_tokens=False)["input_ids"][:1]
+        token = self.backend.convert_ids_to_tokens(ids[0]) if ids and ids[0] in self._added else None
+        return after_turn[: after_turn.index(token) + len(token)] if token else ""
+
+    @cached_property
+    def _added(self) -> set[int]:
+        return set(self.backend.added_tokens_decoder)
+
+    def after_turn(self, replies: Messages) -> list[int]:
+        """What follows the model's stop token: the template's glue, the replies, and the next turn's start."""
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}, *replies]
+        _, mark, rest = self.render(chat).partition(MARK)
+        if not mark or rest.count(MARK) < sum(reply["content"] == MARK for reply in replies):
+            raise InputError(f"The chat template cannot show a {replies[0]['role']} message after a turn of the model.")
+        rest = rest.removeprefix(self.terminator(rest)).encode(errors="replace").decode()
+        return self.backend(rest, add_special_tokens=False, verbose=False)["input_ids"]
 
     def encode(self, texts: Sequence[str], templated: Sequence[bool]) -> list[list[int]]:
         """A template writes its own special tokens. Raw text gets the tokenizer's BOS, unless it starts with one."""
@@ -57,7 +95,13 @@ class Tokenizer:
         return [ids if chat or ids[:1] == start else start + ids for ids, chat in rows]
 
     def decode(self, ids: Sequence[int], special_tokens: bool = False) -> str:
-        return self.backend.decode(ids, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False)
+        return self.backend.decode(
+            list(ids), skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
+        )
+
+
+def _as_parts(content: str | list[Any]) -> list[Any]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _stop_ids(folder: Path, eos: int | None) -> tuple[int, ...]:

@@ -28,7 +28,12 @@ def copy_side_files(source: ModelSource, target: Path) -> None:
 
 def write_config(model: Any, dtype: torch.dtype, folder: Path) -> None:
     config = json.loads(model.config.to_json_string())
-    config |= {"architectures": [type(model).__name__], "dtype": str(dtype).removeprefix("torch.")}
+    name = type(model).__name__
+    if hasattr(model, "score"):  # a vision model's critic has no class of its own
+        name = name.replace("ForConditionalGeneration", "ForTokenClassification")
+    for part in (config, *(config[key] for key in model.config.sub_configs)):
+        part["dtype"] = str(dtype).removeprefix("torch.")
+    config["architectures"] = [name]
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 

@@ -56,11 +56,18 @@ class LanguageHead:
     temperature: float = 1.0
     compile: bool = False
     chunk_rows: int | None = None
+    squares: bool = False  # a pass without gradients also gives the sum of the squared probabilities
 
     def __call__(self, model: Any, hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
         layer = model.get_output_embeddings()
         log_probs, entropy = _ChunkedHead.apply(hidden, layer.weight, layer.bias, labels, self)
-        return {"log_probs": log_probs, "entropy": entropy}
+        outputs = {"log_probs": log_probs, "entropy": entropy}
+        if self.squares and not torch.is_grad_enabled():
+            outputs["sum_pi_squared"] = torch.empty_like(entropy)
+            for rows in self.chunks(hidden):
+                logits = self.rule.logits(self.rule.project(hidden[rows], layer.weight, layer.bias), self.temperature)
+                outputs["sum_pi_squared"][rows] = logits.softmax(-1).square_().sum(-1)
+        return outputs
 
     def chunks(self, hidden: Tensor) -> list[slice]:
         most = self.chunk_rows or HEAD_CHUNK_LOGITS[hidden.device.type] // self.rule.rows
@@ -71,9 +78,18 @@ class LanguageHead:
         return compile_rows(function) if self.compile else function
 
 
+def language_head(vocabulary: int, temperature: float, compile: bool, squares: bool, model: Any) -> LanguageHead:
+    """Greedy rollouts are scored at temperature 1."""
+    return LanguageHead(LogitRule.of(model, vocabulary), temperature or 1.0, compile, squares=squares)
+
+
+def value_layer(model: Any) -> Any:
+    return model.score if hasattr(model, "score") else model.classifier
+
+
 class ValueHead:
     def __call__(self, model: Any, hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        layer = model.score if hasattr(model, "score") else model.classifier
+        layer = value_layer(model)
         bias = None if layer.bias is None else layer.bias.float()
         return {"values": F.linear(hidden.float(), layer.weight.float(), bias)[:, 0]}
 

@@ -9,12 +9,15 @@ import torch.distributed as dist
 
 from verl_like.batch import Batch, offsets_of, spans
 from verl_like.models.attention import Segments, to_device
+from verl_like.models.vision import Images, Vision
 
 
 class Packed:
     """Everything that a forward pass needs, on the device. Under Ulysses, this rank's slice of it."""
 
-    def __init__(self, batch: Batch, device: torch.device, group: dist.ProcessGroup | None = None) -> None:
+    def __init__(
+        self, batch: Batch, device: torch.device, group: dist.ProcessGroup | None = None, vision: Vision | None = None
+    ) -> None:
         ranks, rank = (group.size(), group.rank()) if group is not None else (1, 0)
         prompt_lengths, fed = batch.prompt_lengths, (batch.lengths - 1).clamp(min=0)
         before = offsets_of(fed)
@@ -40,7 +43,13 @@ class Packed:
         ids[spans(response_starts, fed)] = batch.response_ids[spans(batch.offsets[:-1], fed)].long()
         mine = slice(rank * width, (rank + 1) * width)
         self.input_ids = to_device(ids[None, mine], device)
-        self.position_ids = to_device(spans(prefix_lengths, lengths)[None, mine], device)
+        positions = spans(prefix_lengths, lengths)
+        self.position_ids = to_device(positions[None, mine], device)
+        self.images = None
+        if vision and batch.pictures:
+            bounds = [*prompt_starts.tolist(), self.length]
+            pictured = [span for span in zip(bounds, bounds[1:], batch.pictures, strict=False) if span[2]]
+            self.images = Images(vision, ids, positions, pictured, mine, device)
 
         predictors = spans(response_starts - 1, batch.lengths)
         answered = batch.lengths > 0

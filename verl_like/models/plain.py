@@ -5,13 +5,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 from verl_like.batch import Batch
+from verl_like.models.vision import has_vision
+from verl_like.pictures import Picture
 
 
 def plain_model(folder: Path | str) -> Any:
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    factory = AutoModelForImageTextToText if has_vision(AutoConfig.from_pretrained(folder)) else AutoModelForCausalLM
+    return factory.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def image_arguments(model: Any, ids: Tensor, pictures: tuple[Picture, ...]) -> dict[str, Tensor]:
+    if hasattr(model.base_model, "rope_deltas"):
+        model.base_model.rope_deltas = None  # or text would be shifted by the last call's images
+    if not pictures:
+        return {}
+    processor = AutoProcessor.from_pretrained(model.name_or_path).image_processor
+    inputs = dict(processor([[picture.open() for picture in pictures]], return_tensors="pt"))
+    types = (
+        {"mm_token_type_ids": (ids[None] == model.config.image_token_id).int()} if "image_grid_thw" in inputs else {}
+    )
+    return inputs | types
 
 
 def plain_outputs(model: Any, batch: Batch, vocabulary: int, temperature: float = 1.0) -> dict[str, Tensor]:
@@ -19,7 +35,8 @@ def plain_outputs(model: Any, batch: Batch, vocabulary: int, temperature: float 
     prompts, log_probs, entropies = batch.prompts(), [], []
     for group, response in zip(batch.groups, batch.split(batch.response_ids), strict=True):
         ids = torch.cat([prompts[group], response]).long().to(model.device)
-        logits = model(ids[None], use_cache=False).logits[0, len(prompts[group]) - 1 : -1, :vocabulary].cpu()
+        images = image_arguments(model, ids, batch.pictures[group] if batch.pictures else ())
+        logits = model(ids[None], use_cache=False, **images).logits[0, len(prompts[group]) - 1 : -1, :vocabulary].cpu()
         distribution = torch.log_softmax(logits.float() / temperature, -1)
         log_probs.append(distribution.gather(1, response.long()[:, None])[:, 0])
         entropies.append(-(distribution.exp() * distribution).sum(1))

@@ -6,18 +6,22 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClassification
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForTokenClassification
 
 from verl_like.config.roles import ModelConfig
 from verl_like.errors import InputError
 from verl_like.models.attention import IMPLEMENTATION
 from verl_like.models.blocks import blocks_of
+from verl_like.models.heads import value_layer
+from verl_like.models.lora import Lora, add_adapter
+from verl_like.models.vision import FAMILIES, Vision, has_vision
 from verl_like.planning.plan import ModelShape
 
 SIDE_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
@@ -34,12 +38,14 @@ class ModelSource:
     values: bool = False  # a scalar head in place of the language head
     chat_template: str | None = None  # in place of the tokenizer's
 
+    lora: Lora | None = None
+    freeze_vision: bool = False
+
     @classmethod
-    def of(cls, config: ModelConfig, key: str, values: bool = False) -> "ModelSource":
-        path = Path(config.path or "").expanduser()
-        location = str(path.resolve()) if path.exists() else config.path or ""
+    def of(cls, config: ModelConfig, key: str, values: bool = False, freeze_vision: bool = False) -> "ModelSource":
         template = getattr(config, "custom_chat_template", None)
-        return cls(location, key, config.trust_remote_code, config.override_config, values, template)
+        options = config.trust_remote_code, config.override_config, values, template, Lora.of(config), freeze_vision
+        return cls(_located(config.path or ""), key, *options)
 
     def folder(self, weights: bool = False) -> Path:
         """The local folder. A hub id is downloaded, its weights only if asked for."""
@@ -48,15 +54,10 @@ class ModelSource:
         if self.path.startswith(("/", ".", "~")) or self.path.count("/") > 1:
             raise InputError(f"{self.key}.path={self.path}: there is no such folder.")
         try:
-            folder = Path(snapshot_download(self.path, allow_patterns=SIDE_FILES, ignore_patterns=["*/*"]))
-            for pattern in ("*.safetensors", "pytorch_model*.bin") if weights else ():
-                snapshot_download(self.path, allow_patterns=[pattern], ignore_patterns=["*/*"])
-                if any(folder.glob(pattern)):
-                    break
+            return _downloaded(self.path, weights)
         except Exception as error:
             reason = str(error).strip().splitlines()[0]
             raise InputError(f"{self.key}.path={self.path} is no folder, and the hub gave: {reason}") from None
-        return folder
 
     def weight_files(self) -> list[Path]:
         folder = self.folder(weights=True)
@@ -68,7 +69,8 @@ class ModelSource:
                 return [folder / name for name in names]
             if index.exists():
                 raise InputError(f"{self.key}.path: {folder / missing[0]} is missing.")
-        raise InputError(f"{self.key}.path: {folder} has neither model.safetensors nor pytorch_model.bin.")
+        advice = " Export the checkpoint with `python -m trainer.model_merger`." * (folder.name == "huggingface")
+        raise InputError(f"{self.key}.path: {folder} has neither model.safetensors nor pytorch_model.bin.{advice}")
 
     def config(self) -> Any:
         folder = self.folder()
@@ -77,11 +79,15 @@ class ModelSource:
         except (OSError, ValueError) as error:
             raise InputError(f"{self.key}.path: cannot read {folder / 'config.json'}: {error}") from None
         for name, value in self.overrides.items():
-            if not hasattr(config, name) and not name.endswith("dropout") and not name.endswith("pdrop"):
-                nearest = difflib.get_close_matches(name, config.to_dict(), 1, 0)[0]
+            target = config if hasattr(config, name) else config.get_text_config()
+            if not hasattr(target, name) and not name.endswith(("dropout", "pdrop")):
+                nearest = difflib.get_close_matches(name, target.to_dict(), 1, 0)[0]
                 raise InputError(f"{self.key}.override_config.{name} is not in the config. The nearest is {nearest}.")
-            known = getattr(config, name, None)
-            setattr(config, name, known | value if isinstance(known, dict) and isinstance(value, dict) else value)
+            known: Any = getattr(target, name, None)
+            if isinstance(value, dict) and hasattr(known, "to_dict"):
+                known.update(value)
+            else:
+                setattr(target, name, known | value if isinstance(known, dict) and isinstance(value, dict) else value)
         return config
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
@@ -91,21 +97,40 @@ class ModelSource:
         if self.values:
             config.num_labels = 1
         factory = AutoModelForTokenClassification if self.values else AutoModelForCausalLM
+        factory = AutoModelForImageTextToText if has_vision(config) else factory
         try:
             with _meta_parameters():
                 model = factory.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+                if self.values and has_vision(config):  # transformers has no such class for them
+                    model.score = nn.Linear(model.lm_head.in_features, 1, dtype=dtype)
+                    del model.lm_head
         except ValueError as error:
             raise InputError(f"{self.key}.path: cannot build a {config.model_type} model: {error}"[:400]) from None
         if not model.is_backend_compatible() or getattr(model, "_is_stateful", False):
             self._refuse(config, "its layers do not all go through transformers' attention interface")
         if any(name.endswith("sinks") for name, _ in model.named_parameters()):
             self._refuse(config, "attention sinks are not supported")
-        model.set_attn_implementation(IMPLEMENTATION)
+        model.set_attn_implementation({"text_config": IMPLEMENTATION} if has_vision(config) else IMPLEMENTATION)
         return model.eval()
+
+    def trainable(self, dtype: torch.dtype = torch.float32, frozen_dtype: torch.dtype | None = None) -> Any:
+        """The skeleton with its adapter. What is not trained asks for no gradient, and needs no master copy."""
+        model = self.skeleton(dtype)
+        if self.freeze_vision and has_vision(model.config):
+            model.get_encoder("image").requires_grad_(False)
+        if self.lora:
+            head = value_layer(model) if self.values else model.get_output_embeddings()
+            add_adapter(model, self.lora, self.key, head, train_head=self.values)
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(dtype if parameter.requires_grad else frozen_dtype or dtype)
+        return model
+
+    def vision(self, model: Any) -> Vision | None:
+        return Vision(model, self.folder(), self.trust_remote_code) if has_vision(model.config) else None
 
     def shape(self, vocabulary: int) -> ModelShape:
         """`vocabulary` is the tokenizer's size."""
-        model = self.skeleton()
+        model = self.trainable()
         config, blocks = model.config.get_text_config(), blocks_of(model)
         sizes = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks]
         stacked = [parameter for block in blocks for parameter in block.parameters() if parameter.ndim == 3]
@@ -128,12 +153,13 @@ class ModelSource:
             vocabulary=1 if self.values else min(vocabulary, config.vocab_size),
             logits=config.vocab_size,
             has_experts=bool(stacked),
+            frozen_parameters=sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad),
         )
 
     def _refuse_by_config(self, config: Any) -> None:
         text = config.get_text_config()
-        if text is not config or config.is_encoder_decoder:
-            self._refuse(config, "only decoder-only text models are supported")
+        if (text is not config and not has_vision(config)) or config.is_encoder_decoder:
+            self._refuse(config, f"only decoder-only text models and {', '.join(FAMILIES)} are supported")
         if getattr(config, "quantization_config", None):
             self._refuse(config, "its weights are quantized")
         if getattr(text, "kv_lora_rank", None):
@@ -147,6 +173,27 @@ class ModelSource:
 
     def _refuse(self, config: Any, reason: str) -> None:
         raise InputError(f"{self.key}.path={self.path}: this {config.model_type} model cannot be trained: {reason}.")
+
+
+def _located(name: str) -> str:
+    """A run's folder or a checkpoint stands for the Hugging Face folder in it."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        return name
+    if (latest := path / "latest_checkpointed_iteration.txt").exists() and not (path / "config.json").exists():
+        path /= f"global_step_{latest.read_text().strip()}"
+    inner = (path, path / "huggingface", path / "actor/huggingface")
+    return str(next((folder for folder in inner if (folder / "config.json").exists()), path).resolve())
+
+
+@cache
+def _downloaded(repository: str, weights: bool) -> Path:
+    folder = Path(snapshot_download(repository, allow_patterns=SIDE_FILES, ignore_patterns=["*/*"]))
+    for pattern in ("*.safetensors", "pytorch_model*.bin") if weights else ():
+        snapshot_download(repository, allow_patterns=[pattern], ignore_patterns=["*/*"])
+        if any(folder.glob(pattern)):
+            break
+    return folder
 
 
 def head_layout(config: Any) -> tuple[int, int, int]:

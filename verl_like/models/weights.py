@@ -24,6 +24,7 @@ from transformers.core_model_loading import (
 )
 
 from verl_like.errors import InputError
+from verl_like.models import lora
 from verl_like.models.source import ModelSource
 from verl_like.parallel.fsdp import gather, own_rows
 from verl_like.parallel.parking import local
@@ -34,10 +35,13 @@ Weights = Iterable[tuple[str, Tensor]]
 
 @torch.no_grad()
 def load_weights(model: Any, source: ModelSource, tick: Callable[[], None] = lambda: None) -> None:
-    """Fill this rank's shards from the files. At most one tensor is whole at a time; a fresh value head is seeded."""
-    targets = model.state_dict(keep_vars=True)
+    """Fill this rank's shards from the files. At most one tensor is whole at a time; fresh parts are seeded."""
+    targets = {lora.stored_name(lora.base_name(name)): p for name, p in model.state_dict(keep_vars=True).items()}
+    adapter = source.lora.stored(source.key) if source.lora else {}
+    if foreign := sorted(adapter.keys() - targets.keys()):
+        raise InputError(f"{source.key}.lora_adapter_path has {foreign[0]}, which the model has not.")
     filled: set[int] = set()
-    for name, stored in in_memory_names(model, open_weights(source.weight_files())):
+    for name, stored in itertools.chain(adapter.items(), in_memory_names(model, open_weights(source.weight_files()))):
         target = targets[name]
         if id(target) in filled:  # the second name of a tied weight
             continue
@@ -50,17 +54,27 @@ def load_weights(model: Any, source: ModelSource, tick: Callable[[], None] = lam
     for name, parameter in model.named_parameters():
         if id(parameter) in filled:
             continue
-        if not source.values or name.startswith(model.base_model_prefix + "."):
+        if ".lora_" in name and not adapter:
+            fresh = lora.initial_value(name, parameter.shape)
+        elif source.values and not name.startswith(model.base_model_prefix + "."):
+            fresh = (
+                torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0)) * 0.02 * (parameter.ndim > 1)
+            )
+        else:
             raise InputError(f"{source.key}.path: the checkpoint has no weight for {name}.")
-        fresh = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0)) * 0.02 * (parameter.ndim > 1)
         local(parameter).copy_(fresh[own_rows(parameter)])
 
 
 def whole_weights(model: Any, dtype: torch.dtype, rank: Rank) -> Weights:
-    """Every parameter once, gathered when it is asked for. All ranks must consume this together."""
-    for name, parameter in model.named_parameters():
-        rank.tick()
-        yield name, gather(parameter, dtype, rank.device)
+    """Every parameter once, with LoRA merged, gathered when it is asked for. All ranks must consume this together."""
+
+    def gathered() -> Weights:
+        for name, parameter in model.named_parameters():
+            rank.tick()
+            is_merged = ".lora_" in name or ".base_layer." in name  # it is rounded once, after the merge
+            yield name, gather(parameter, parameter.dtype if is_merged else dtype, rank.device)
+
+    return lora.merged(model, gathered())
 
 
 def checkpoint_names(model: Any, weights: Weights) -> Weights:
@@ -91,7 +105,8 @@ def open_weights(files: list[Path]) -> dict[str, Any]:
 
 
 def in_memory_names(model: Any, stored: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    conversions, targets = get_model_conversion_mapping(model), model.state_dict()
+    conversions = get_model_conversion_mapping(model)
+    targets = {lora.base_name(name): tensor for name, tensor in model.state_dict().items()}
     renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
     converters = [step for step in conversions if isinstance(step, WeightConverter)]
     fused: dict[str, list[tuple[str, str]]] = {}

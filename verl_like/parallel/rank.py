@@ -49,23 +49,29 @@ class Rank:
             self._groups[size] = dist.new_subgroups(size, timeout=PATIENCE)[0]
         return self._groups.get(size)
 
-    def largest(self, value: int, group: dist.ProcessGroup | None = None) -> int:
-        """The maximum over `group` (default: all ranks). It goes through the host, so the device is not waited for."""
+    def largest(self, value: int) -> int:
+        """The maximum over all ranks. It goes through the host, so the device is not waited for."""
         if self.world_size == 1:
             return value
         values = torch.tensor([value])
-        dist.all_reduce(values, dist.ReduceOp.MAX, group)
+        dist.all_reduce(values, dist.ReduceOp.MAX)
         return int(values)
+
+    def from_first(self, value: Any, among: int) -> Any:
+        """The value that the first of `among` adjacent ranks has."""
+        box = [value]
+        if among > 1:
+            dist.broadcast_object_list(box, group=self.neighbours(among), group_src=0, device=torch.device("cpu"))
+        return box[0]
 
     def tick(self) -> None:
         """Tell the watchdog that work goes on."""
         self.progress += 1
 
-    def tick_or_stop(self, among: int | None = None) -> None:
-        """Also drop the work if the run is stopping. Groups of `among` ranks (default: all) decide together."""
+    def tick_or_stop(self) -> None:
+        """Also drop the work if the run is stopping. All ranks decide together."""
         self.tick()
-        asked = int(self.asked_to_stop)
-        if asked if among == 1 else self.largest(asked, self.neighbours(among) if among else None):
+        if self.largest(int(self.asked_to_stop)):
             raise Abandoned
 
     def make_room(self, *for_roles: Any) -> None:

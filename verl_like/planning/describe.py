@@ -22,10 +22,11 @@ def describe(plan: Plan) -> Iterator[str]:
         "float32 reductions, rotary tables and log-softmax."
     )
     for role, model in plan.models.items():
-        yield f"{role.capitalize()}: {', '.join(_model(model, trained=role != 'reference'))}."
+        yield f"{role.capitalize()}: {', '.join(_model(model))}."
     if engine := plan.engine:
         yield (
-            f"Rollout: {engine.name} in {engine.dtype}, tensor parallelism {engine.tensor_parallel}, up to "
+            f"Rollout: {engine.name} in {engine.quantization or engine.dtype}, "
+            f"tensor parallelism {engine.tensor_parallel}, up to "
             f"{engine.max_requests} responses at once, a cache of {engine.cache_tokens} tokens "
             f"({engine.cache_bytes / GIB:.1f} GiB), {'asleep' if engine.sleep else 'resident'} during training."
         )
@@ -35,11 +36,11 @@ def describe(plan: Plan) -> Iterator[str]:
     yield from plan.notes
 
 
-def _model(plan: ModelPlan, trained: bool) -> Iterator[str]:
+def _model(plan: ModelPlan) -> Iterator[str]:
     yield f"sharded over {plan.shard_size}"
     if plan.sequence_parallel > 1:
         yield f"Ulysses {plan.sequence_parallel}"
-    if trained:
+    if plan.trained:
         yield f"micro-batches of {_limits(plan.training)}"
         yield f"{plan.recomputed_layers} layers recomputed"
         yield f"gradients reduced once per {'mini' if plan.keep_gathered else 'micro'}-batch"

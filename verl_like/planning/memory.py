@@ -15,15 +15,27 @@ class ModelMemory:
     shape: ModelShape
     plan: ModelPlan
     device: str
-    trained: bool
+
+    @property
+    def trained(self) -> bool:
+        return self.plan.trained
+
+    @property
+    def learnt(self) -> int:
+        """Parameters."""
+        return (self.shape.parameters - self.shape.frozen_parameters) * self.trained
+
+    @property
+    def gradients(self) -> float:
+        return self.learnt * BYTES[self.plan.master_dtype] / self.plan.shard_size
 
     @property
     def weights(self) -> float:
-        return self.shape.parameters * BYTES[self.plan.master_dtype] / self.plan.shard_size
+        return self.gradients + (self.shape.parameters - self.learnt) * self._width / self.plan.shard_size
 
     @property
     def optimizer(self) -> float:
-        return 2 * self.weights * self.trained
+        return 2 * self.gradients
 
     @property
     def idle(self) -> float:
@@ -34,7 +46,7 @@ class ModelMemory:
 
     @property
     def host(self) -> float:
-        gradients = self.weights * self.trained * self.plan.compute_from_host
+        gradients = self.gradients * self.plan.compute_from_host
         return self.weights + self.optimizer - self.idle + gradients + self.offloaded_activations
 
     @property
@@ -60,9 +72,9 @@ class ModelMemory:
 
     def training(self, tokens: int) -> float:
         shape, plan = self.shape, self.plan
-        state = 0 if plan.compute_from_host else 2 * self.weights + self.optimizer
+        state = 0 if plan.compute_from_host else self.weights + self.gradients + self.optimizer
         if plan.keep_gathered:  # full fp32 gradients; on one rank they take the place of the shards'
-            state += 4 * shape.parameters - self.weights * (plan.shard_size == 1)
+            state += 4 * self.learnt - self.gradients * (plan.shard_size == 1)
         inputs = plan.recomputed_layers * shape.hidden * self._width * (not plan.offload_activations)
         kept = shape.layers - plan.recomputed_layers + (2 if plan.recomputed_layers else 0.7)
         activations = tokens * (inputs + kept * self.layer_activations + 6 * shape.hidden * self._width)
@@ -98,7 +110,9 @@ class EngineMemory:
 
     @property
     def weights(self) -> float:
-        return self.shape.parameters * BYTES[self.plan.dtype] / self.plan.tensor_parallel
+        width, blocks = BYTES[self.plan.dtype], self.shape.parameters - self.shape.root_parameters
+        total = self.shape.root_parameters * width + blocks * (1 if self.plan.quantization else width)
+        return total / self.plan.tensor_parallel
 
     @property
     def per_cached_token(self) -> int:

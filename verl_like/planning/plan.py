@@ -20,6 +20,7 @@ class ModelShape:
     vocabulary: int  # ids that can be sampled
     logits: int  # rows of the output layer
     has_experts: bool
+    frozen_parameters: int = 0  # under LoRA, or of a frozen image encoder
 
     def forward_flops(self, tokens: float, attended_pairs: float, scored: float) -> float:
         attention = attended_pairs * 2 * self.heads * self.head_dim * self.layers
@@ -66,6 +67,7 @@ class ModelPlan:
     park_optimizer: bool = False
     compute_from_host: bool = False
     compile: bool = False
+    trained: bool = True
 
 
 @dataclass(frozen=True)
@@ -80,12 +82,14 @@ class EnginePlan:
     cache_bytes: int = 0
     sleep: bool = False
     graphs: bool = False
+    quantization: str | None = None
+    most_images: int = 0  # in one prompt
 
 
 @dataclass(frozen=True)
 class Plan:
     hardware: Hardware
-    models: dict[str, ModelPlan]  # actor, and reference and critic where they exist
+    models: dict[str, ModelPlan]  # actor; and reference, critic and reward model where they exist
     engine: EnginePlan | None
     peaks: dict[str, int]  # estimated bytes per device, by phase
     host_bytes: int  # estimated per node

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from verl_like.config import Config
 from verl_like.errors import InputError
-from verl_like.planning.memory import BYTES, EngineMemory, ModelMemory
+from verl_like.planning.memory import EngineMemory, ModelMemory
 from verl_like.planning.plan import GIB, EnginePlan, Hardware, ModelPlan, ModelShape, Plan
 from verl_like.planning.requests import A, ModelRequest, Requests
 
@@ -48,7 +48,7 @@ def make_plan(
     engine = requests.engine(shapes["actor"], longest) if generates else None
     planner = Planner(config, hardware, requests.models(shapes), engine, longest)
     best = planner.best()
-    states = sum(3 * m.shape.parameters * BYTES[m.plan.master_dtype] for m in best.models.values() if m.trained)
+    states = sum((m.weights + m.optimizer) * m.plan.shard_size for m in best.models.values() if m.trained)
     staged = best.host + states / hardware.nodes
     background = staged <= hardware.host_bytes
     return Plan(
@@ -164,14 +164,14 @@ class Planner:
         return Candidate(models, engine.plan if engine else None, peaks, per_rank * self.hardware.ranks_per_node, cost)
 
     def _arranged(self, request: ModelRequest, choices: Choices) -> ModelMemory:
-        park = choices.park_weights if request.trained else choices.park_reference
+        park = choices.park_weights if request.ceiling.trained else choices.park_reference
         plan = replace(
             request.ceiling,
             keep_gathered=_chosen(request.keep_gathered, not choices.reshard),
             park_weights=_chosen(request.park_weights, park),
             park_optimizer=_chosen(request.park_optimizer, choices.park_optimizer),
         )
-        memory = ModelMemory(request.shape, plan, self.hardware.device, request.trained)
+        memory = ModelMemory(request.shape, plan, self.hardware.device)
         return _with(memory, key_cost=memory.key_cost)
 
     def _sized_engine(
@@ -182,8 +182,10 @@ class Planner:
         empty = EngineMemory(models["actor"].shape, plan, device)
         room = self.usable - idle - empty.generating
         if not plan.sleep:  # the cache shares the device with training, which gets an efficient micro-batch first
-            learners = [memory for memory in models.values() if memory.trained]
-            training = max(m.training(max(self._efficient(m.plan), self._least(m.plan))) - m.idle for m in learners)
+            training = max(
+                (m.training if m.trained else m.inference)(max(self._efficient(m.plan), self._least(m.plan))) - m.idle
+                for m in models.values()
+            )
             room = min(room, max(self.usable - idle - empty.idle - training, room / 4))
         if rollout.gpu_memory_utilization and device == "cuda":
             room = min(room, rollout.gpu_memory_utilization * self.hardware.device_bytes - empty.weights)

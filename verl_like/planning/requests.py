@@ -22,7 +22,6 @@ class ModelRequest:
 
     shape: ModelShape
     ceiling: ModelPlan
-    trained: bool
     recompute: bool | None
     keep_gathered: bool | None
     park_weights: bool | None
@@ -44,8 +43,18 @@ class Requests:
             f"{A}.actor", shapes["actor"], roles.actor, roles.actor.fsdp_config, roles.model, inference
         )
         found = {"actor": actor}
-        if config.uses_reference:
-            found["reference"] = self._reference(shapes["actor"])
+        if config.trainer.val_only:
+            found["actor"] = self._frozen(f"{A}.actor", shapes["actor"], 1, inference, roles.actor.fsdp_config)
+        if config.needs_reference_model:
+            size = self._sequence_parallel(f"{A}.ref", roles.ref.ulysses_sequence_parallel_size or 1, shapes["actor"])
+            limits = self._log_prob_limits(roles.ref, size)
+            found["reference"] = self._frozen(f"{A}.ref", shapes["actor"], size, limits, roles.ref.fsdp_config)
+        if "reward model" in shapes:
+            key, role, shape = "reward.reward_model", config.reward.reward_model, shapes["reward model"]
+            size = self._sequence_parallel(key, role.ulysses_sequence_parallel_size, shape)
+            samples = self._samples(role.use_dynamic_bsz, role.micro_batch_size_per_gpu, role.micro_batch_size, size)
+            limits = Limits(role.forward_max_token_len_per_gpu or INFERENCE_TOKENS[self.hardware.device], samples)
+            found["reward model"] = self._frozen(key, shape, size, limits, role.fsdp_config)
         if config.uses_critic:
             critic = config.critic
             samples = None if critic.use_dynamic_bsz else critic.forward_micro_batch_size_per_gpu
@@ -66,7 +75,9 @@ class Requests:
             raise InputError(f"vLLM takes no {A}.rollout.temperature above 2. Lower it, or use the native engine.")
         if shape.heads % size or (shape.kv_heads % size and size % shape.kv_heads):
             raise InputError(f"{key}={size} cannot split {shape.heads} heads and {shape.kv_heads} key-value heads.")
-        groups = math.ceil(data.train_batch_size / (self.hardware.ranks // size))
+        if rollout.quantization and (name, device) != ("vllm", "cuda"):
+            raise InputError(f"{A}.rollout.quantization={rollout.quantization} needs vLLM on a GPU.")
+        groups = math.ceil(self.config.prompts_per_round / (self.hardware.ranks // size))
         requests = rollout.max_num_seqs or min(max(groups * rollout.n, 256), MAX_REQUESTS[device])
         length = min(rollout.max_model_len or longest, longest)
         prompt = max(1, longest - data.max_response_length)
@@ -78,7 +89,10 @@ class Requests:
             max_length=length,
             max_requests=requests,
             prefill_tokens=rollout.max_num_batched_tokens or PREFILL_TOKENS[device],
-            cache_tokens=math.ceil(running / rollout.n) * prompt + running * (length - prompt + 128),
+            # A later turn of an episode no longer shares its prompt.
+            cache_tokens=math.ceil(running / (1 if rollout.runs_agents else rollout.n)) * prompt
+            + running * (length - prompt + 128),
+            quantization=rollout.quantization,
             graphs=device == "cuda" and not rollout.enforce_eager and (name == "vllm" or not shape.has_experts),
         )
 
@@ -89,14 +103,20 @@ class Requests:
                 f"{A}.rollout.name=vllm, but vLLM is not installed for {hardware.device}. "
                 f"Install the `vllm` extra, or set {A}.rollout.name=native."
             )
-        if name != "auto":
+        if name == "sglang":
+            self.notes.append(f"{A}.rollout.name=sglang: SGLang is not supported, so the default engine runs.")
+        elif name != "auto":
             return "vllm" if name == "vllm" else "native"
         if not hardware.has_vllm:
             name, reason = "native", "vLLM is not installed"
+        elif self.config.rollout.quantization:
+            name, reason = "vllm", "8-bit rollout needs it"
         elif tensor_parallel > 1:
             name, reason = "vllm", "tensor parallelism needs it"
         elif hardware.device == "cpu":
             name, reason = "native", "it starts faster on a CPU"
+        elif self.config.rollout.runs_agents:
+            name, reason = "vllm", "it keeps an episode's cache from turn to turn"
         elif shape.has_experts or shape.parameters > 8e9:
             name, reason = "vllm", "the native engine was measured only on dense models below 8B"
         else:
@@ -125,22 +145,20 @@ class Requests:
         recompute = model.enable_activation_offload or model.enable_gradient_checkpointing
         keep = None if fsdp.reshard_after_forward is None else not fsdp.reshard_after_forward
         keep = False if fsdp.offload_policy else keep
-        return ModelRequest(shape, ceiling, True, recompute, keep, fsdp.param_offload, fsdp.optimizer_offload)
+        return ModelRequest(shape, ceiling, recompute, keep, fsdp.param_offload, fsdp.optimizer_offload)
 
-    def _reference(self, shape: ModelShape) -> ModelRequest:
-        key, role = f"{A}.ref", self.config.actor_rollout_ref.ref
-        size = self._sequence_parallel(key, role.ulysses_sequence_parallel_size or 1, shape)
+    def _frozen(self, key: str, shape: ModelShape, size: int, limits: Limits, fsdp: ShardingConfig) -> ModelRequest:
         ceiling = ModelPlan(
             dtype=self.dtype,
             master_dtype=self.dtype,
-            shard_size=self._shard_size(key, role.fsdp_config),
+            shard_size=self._shard_size(key, fsdp),
             sequence_parallel=size,
-            inference=self._log_prob_limits(role, size),
-            compute_from_host=role.fsdp_config.offload_policy,
+            inference=limits,
+            compute_from_host=fsdp.offload_policy,
             compile=self._compiles(shape),
+            trained=False,
         )
-        keep = role.fsdp_config.reshard_after_forward is False
-        return ModelRequest(shape, ceiling, False, False, keep, role.fsdp_config.param_offload, False)
+        return ModelRequest(shape, ceiling, False, fsdp.reshard_after_forward is False, fsdp.param_offload, False)
 
     def _compiles(self, shape: ModelShape) -> bool:
         wanted = self.config.actor.use_torch_compile

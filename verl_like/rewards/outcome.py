@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+from verl_like.config.reward import ShapingConfig
 
 Failure = Literal["timeout", "error", "invalid", "fatal"]
 
@@ -17,9 +19,7 @@ class Attempt:
     solution_str: str
     ground_truth: Any
     extra_info: dict[str, Any]
-    prompt: Any = None
-    columns: dict[str, Any] = field(default_factory=dict)
-    response_ids: list[int] = field(default_factory=list)
+    row: dict[str, Any] = field(default_factory=dict)  # TRL's arguments for it; only for functions that take them
 
 
 @dataclass(frozen=True)
@@ -33,24 +33,34 @@ class Outcome:
     def of(cls, returned: Any) -> "Outcome":
         """From a number, or a mapping with `score`. A bare number is also recorded as `acc`."""
         if isinstance(returned, Mapping):
-            extras = {str(name): _plain(value) for name, value in returned.items()}
+            extras = {str(name): plain(value) for name, value in returned.items()}
             score = extras.get("score")
         else:
-            score = _plain(returned)
+            score = plain(returned)
             extras = {"acc": score}
         if not isinstance(score, int | float) or not math.isfinite(score):
             return cls(failure="invalid", detail=f"it returned {returned!r:.200}, which has no finite score")
         return cls(float(score), extras)
 
 
-def _plain(value: Any) -> Any:
+def with_overlong_penalty(outcome: Outcome, length: int, config: ShapingConfig) -> Outcome:
+    """DAPO's soft limit on the length (Yu et al., 2025)."""
+    buffer = config.overlong_buffer_cfg
+    if not buffer.enable or outcome.score is None:
+        return outcome
+    penalty = min(0.0, -buffer.penalty_factor * (length - ((config.max_resp_len or 0) - buffer.len)) / buffer.len)
+    logged = {"overlong_reward": penalty, "overlong": penalty < 0} if buffer.log else {}
+    return replace(outcome, score=outcome.score + penalty, extras=outcome.extras | logged)
+
+
+def plain(value: Any) -> Any:
     """Only JSON's types leave the scoring process, so the driver needs none of the user's classes."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(name): _plain(item) for name, item in value.items()}
+        return {str(name): plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if value is None or type(value) in (bool, int, float, str):
         return value
     return float(value) if hasattr(value, "__float__") else str(value)

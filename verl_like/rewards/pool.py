@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
-from verl_like.config.schema import RewardConfig
+from verl_like.config.reward import RewardConfig
 from verl_like.errors import RunError
+from verl_like.rewards.function import WHOLE_STEP
 from verl_like.rewards.outcome import Attempt, Outcome
 from verl_like.rewards.process import ScoringProcess
 
@@ -25,15 +26,14 @@ class RewardPool:
     def __init__(self, config: RewardConfig, environment: dict[str, str] | None = None) -> None:
         self._config, self._environment = config, environment or {}
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-        self._held: Task = []
         self._closed = False
         first = ScoringProcess(config, self._environment)
         try:
-            self._style = first.ready()
+            self.style = first.ready()
         except BaseException:
             first.kill()
             raise
-        count = 1 if self._style == "batch" else config.num_workers or min(8, max(1, (os.cpu_count() or 1) // 2))
+        count = 1 if self.style in WHOLE_STEP else config.num_workers or min(8, max(1, (os.cpu_count() or 1) // 2))
         self._processes = [first, *(ScoringProcess(config, self._environment) for _ in range(count - 1))]
         for index in range(count):
             threading.Thread(target=self._serve, args=[index], daemon=True).start()
@@ -41,9 +41,7 @@ class RewardPool:
     def submit(self, attempt: Attempt) -> Future[Outcome]:
         """Scoring starts now; with a batch function, at `collect`."""
         future: Future[Outcome] = Future()
-        if self._style == "batch":
-            self._held.append((attempt, future))
-        else:
+        if self.style not in WHOLE_STEP:
             self._tasks.put([(attempt, future)])
         return future
 
@@ -51,8 +49,7 @@ class RewardPool:
         self, submitted: Sequence[tuple[Attempt, Future[Outcome]]], while_waiting: Callable[[], None] = lambda: None
     ) -> list[Outcome]:
         """The outcomes, in this order, under the policies. One without a score is left out of training."""
-        if self._held:
-            self._held = []
+        if submitted and self.style in WHOLE_STEP:
             self._tasks.put(list(submitted))
         outcomes = []
         for attempt, future in submitted:
@@ -60,7 +57,7 @@ class RewardPool:
                 while_waiting()
                 with contextlib.suppress(TimeoutError):
                     future.exception(0.2)
-            outcomes.append(self._under_policy(attempt, future.result()))
+            outcomes.append(self.under_policy(attempt, future.result()))
         failed = [(attempt, found) for (attempt, _), found in zip(submitted, outcomes, strict=True) if found.failure]
         if failed:
             attempt, first = failed[0]
@@ -74,7 +71,7 @@ class RewardPool:
             self._tasks.put(None)
             process.kill()
 
-    def _under_policy(self, attempt: Attempt, outcome: Outcome) -> Outcome:
+    def under_policy(self, attempt: Attempt, outcome: Outcome) -> Outcome:
         if outcome.failure is None:
             return outcome
         if outcome.failure == "fatal":
@@ -90,7 +87,7 @@ class RewardPool:
     def _serve(self, index: int) -> None:
         while (task := self._tasks.get()) is not None and not self._closed:
             with contextlib.suppress(queue.Empty):
-                while self._style == "concurrent" and len(task) < COROUTINES_PER_PROCESS and not self._closed:
+                while self.style == "concurrent" and len(task) < COROUTINES_PER_PROCESS and not self._closed:
                     task += self._tasks.get_nowait() or []
             if task := [(attempt, future) for attempt, future in task if future.set_running_or_notify_cancel()]:
                 self._run(index, task)

@@ -9,7 +9,7 @@ import sys
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from verl_like.config.schema import RewardConfig
+from verl_like.config.reward import RewardConfig
 from verl_like.errors import InputError
 from verl_like.rewards.function import KEY, RewardFunction, Style, timed_out
 from verl_like.rewards.outcome import Attempt, Outcome

@@ -8,6 +8,7 @@ import numpy as np
 
 from verl_like.config.roles import SamplingConfig
 from verl_like.models.weights import Weights
+from verl_like.pictures import PromptImages
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -30,6 +31,11 @@ class Sampling:
         return self.top_k > 0 or self.top_p < 1
 
 
+def seeds_of(key: tuple[int, ...], count: int) -> list[int]:
+    """Independent seeds for requests."""
+    return (np.random.SeedSequence(key).generate_state(count, np.uint64) >> np.uint64(1)).tolist()
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     id: int
@@ -38,6 +44,7 @@ class Request:
     sampling: Sampling = Sampling()
     seed: int = 0  # below 2**63
     log_probs: bool = False
+    images: PromptImages | None = None  # of the prompt, or of its start
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,11 +1,11 @@
-"""vLLM in this process. The only file that imports it, and the only one that relies on its private names."""
+"""vLLM in this process. Only this file and vllm_int8.py import it, or rely on its private names."""
 
 import gc
 import os
 import zlib
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,10 @@ from torch import Tensor
 from verl_like.config.roles import RolloutConfig
 from verl_like.errors import InputError
 from verl_like.models.source import ModelSource
+from verl_like.models.vision import has_vision
 from verl_like.models.weights import Weights, checkpoint_names
 from verl_like.parallel.rank import Rank
+from verl_like.pictures import Picture
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.buckets import batch_sizes
 from verl_like.rollout.engine import Completion, Request, Sampling
@@ -51,9 +53,12 @@ class VllmEngine:
             self._llm = LLM(**_arguments(rank, source, plan, config))
         self._engine = self._llm.llm_engine
         self._model = self._llm.apply_model(lambda model: model)[0]
-        # Experts are laid out anew after loading, which only vLLM's slower reloading does again.
-        self._loads_in_place = all(parameter.ndim < 3 for parameter in self._skeleton.parameters())
-        self._model.logits_processor.register_forward_hook(partial(_mask_spare_ids, vocabulary))
+        # Experts and 8-bit weights are laid out anew after loading, which only vLLM's slower reloading does again.
+        has_experts = any(parameter.ndim == 3 for parameter in self._skeleton.get_decoder().parameters())
+        self._loads_in_place = not has_experts and not plan.quantization
+        for name, module in self._model.named_modules():
+            if name.endswith("logits_processor"):
+                module.register_forward_hook(partial(_mask_spare_ids, vocabulary))
         self._running: dict[str, Request] = {}
         self._asleep: set[str] = set()
         self._loaded = False
@@ -71,6 +76,7 @@ class VllmEngine:
 
         if self._asleep or not self._loaded:
             raise RuntimeError("The engine has no weights or is asleep.")
+        opened = lru_cache(1)(_opened)  # the requests of a group are adjacent
         for request in requests:
             sampling: Sampling = request.sampling
             parameters = SamplingParams(
@@ -88,11 +94,18 @@ class VllmEngine:
                 skip_clone=True,
             )
             prompt = {"type": "token", "prompt_token_ids": request.prompt_ids.tolist()}
+            if images := request.images:  # vLLM grows each placeholder itself
+                ids = images.collapsed_ids + request.prompt_ids[images.length :].tolist()
+                given = {"prompt_token_ids": ids, "multi_modal_data": {"image": opened(images.pictures)}}
+                (prompt,) = self._llm.renderer.render_cmpl([given])
+                if prompt["prompt_token_ids"] != request.prompt_ids.tolist():
+                    raise RuntimeError("vLLM and transformers turn an image into different tokens.")
             self._engine.add_request(str(request.id), prompt, parameters)
             self._running[str(request.id)] = request
 
     def abort(self, ids: Collection[int]) -> None:
         self._engine.abort_request([name for name in map(str, ids) if self._running.pop(name, None)])
+        gc.enable()
 
     def step(self) -> list[Completion]:
         gc.disable()  # each step makes objects per request, and collections would take a large part of the time
@@ -118,8 +131,13 @@ class VllmEngine:
                 initialize_layerwise_reload(self._model)
                 loaded = self._model.load_weights((name, tensor.to(dtype)) for name, tensor in named)
                 finalize_layerwise_reload(self._model, self._engine.model_config)
-        if missing := sorted({name for name, _ in self._model.named_parameters()} - set(loaded)):
+        expected = {name for name, _ in self._model.named_parameters() if not name.endswith("_scale")}
+        if missing := sorted(expected - set(loaded)):
             raise RuntimeError(f"vLLM got no weights for {len(missing)} parameters, such as {missing[0]}.")
+        if self._plan.quantization:
+            _check_quantized(self._model, self._plan.quantization)
+        if has_vision(self._skeleton.config):
+            self._engine.reset_encoder_cache()
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM could not drop its prefix cache, which older weights made.")
         self._loaded = True
@@ -147,6 +165,20 @@ class VllmEngine:
         return Completion(request.id, np.array(found.token_ids, np.int32), log_probs, found.finish_reason)
 
 
+def _opened(pictures: tuple[Picture, ...]) -> list[Any]:
+    return [picture.open() for picture in pictures]
+
+
+def _check_quantized(model: Any, quantization: str) -> None:
+    """Where a method does not cover a layer, vLLM leaves it in 16 bits without a word."""
+    from vllm.model_executor.layers.linear import QKVParallelLinear
+
+    for name, module in model.named_modules():
+        weight = module.weight if isinstance(module, QKVParallelLinear) else None
+        if weight is not None and weight.is_floating_point() and weight.element_size() > 1:
+            raise RuntimeError(f"vLLM holds {name} in {weight.dtype}, not in {quantization}.")
+
+
 def _prepare_process(on_gpu: bool) -> None:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     for name, value in SETTINGS.items():
@@ -165,7 +197,8 @@ def _prepare_process(on_gpu: bool) -> None:
 def _arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: RolloutConfig) -> dict[str, Any]:
     from vllm import EngineArgs
 
-    on_gpu, extra = rank.device.type == "cuda", config.engine_kwargs.vllm
+    on_gpu = rank.device.type == "cuda"
+    extra = {name: value for name, value in config.engine_kwargs.vllm.items() if value is not None}
     if unknown := sorted(extra.keys() - EngineArgs.__dataclass_fields__.keys()):
         raise InputError(f"actor_rollout_ref.rollout.engine_kwargs.vllm.{unknown[0]} is no argument of this vLLM.")
     chunked = config.enable_chunked_prefill and on_gpu  # on a CPU, a seeded request crashes when its prompt is split
@@ -194,6 +227,19 @@ def _arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: Rollou
         "enforce_eager": not plan.graphs,
         "disable_log_stats": True,
     }
+    if has_vision(source.config()):
+        arguments |= {
+            "skip_tokenizer_init": False,
+            "limit_mm_per_prompt": {"image": max(plan.most_images, 1), "video": 0},
+            "skip_mm_profiling": True,  # the planner has sized the cache
+            "mm_processor_cache_gb": 0.25,  # enough for a group; the default lets host memory grow by 4 GiB
+        }
+    if plan.quantization == "int8":
+        from verl_like.rollout.vllm_int8 import NAME
+
+        arguments["quantization"] = NAME
+    elif plan.quantization:
+        arguments["quantization"] = plan.quantization
     if plan.graphs:
         sizes = list(config.cudagraph_capture_sizes or batch_sizes(plan.max_requests))
         # Mode 0 takes vLLM's own kernels: compiling would cost half a minute, and the host sets the pace.

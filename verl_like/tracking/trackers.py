@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import logging
 import math
 import os
 import re
@@ -14,6 +15,8 @@ from tqdm import tqdm
 
 from verl_like.config.schema import TrainerConfig
 from verl_like.errors import InputError
+
+log = logging.getLogger(__name__)
 
 Metrics = Mapping[str, float]
 Generations = Sequence[tuple[str, str, float | None]]  # input, output, score
@@ -122,7 +125,12 @@ class Trackers(Tracker):
             "tensorboard": lambda: TensorBoard(config),
             "wandb": lambda: Wandb(config, run_id, settings),
         }
-        self._trackers = [makers[name]() for name in dict.fromkeys(config.logger)]
+        if others := [name for name in config.logger if name not in makers]:
+            log.warning(
+                "trainer.logger: %s is not supported; metrics go to %s/metrics.jsonl.", others[0], config.folder
+            )
+        names = dict.fromkeys(name if name in makers else "file" for name in config.logger)
+        self._trackers = [makers[name]() for name in names]
 
     def log(self, step: int, metrics: Metrics) -> None:
         for tracker in self._trackers:

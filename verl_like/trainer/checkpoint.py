@@ -79,7 +79,7 @@ class State:
                 )
             if contents_to_load(config, role):
                 read_index(folder / role / "state")
-        before, now = dict(flatten(self.settings)), dict(flatten(config.recorded()))
+        before, now = dict(flatten(self.settings)), {} if config.trainer.val_only else dict(flatten(config.recorded()))
         for key in now:
             if key in before and before[key] != now[key] and any(covers(prefix, key) for prefix in RESULT_KEYS):
                 log.warning("Changed since the checkpoint: %s was %s, and is %s.", key, before[key], now[key])
@@ -88,4 +88,4 @@ class State:
 def contents_to_load(config: Config, role: str) -> Collection[str]:
     settings = config.learner(role).checkpoint
     wanted = ("model", *settings.save_contents) if settings.load_contents is None else settings.load_contents
-    return {"model", "optimizer"}.intersection(wanted)
+    return ({"model"} if config.trainer.val_only else {"model", "optimizer"}).intersection(wanted)

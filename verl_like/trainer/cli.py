@@ -1,7 +1,9 @@
 """The command line: Hydra overrides in, one message and an exit status out."""
 
+import argparse
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -10,11 +12,13 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from verl_like.config.keys import covers
+from verl_like.config.keys import Dialect, covers
 from verl_like.config.load import flatten
+from verl_like.config.verl_keys import PPO
 from verl_like.errors import InputError, RunError
+from verl_like.trainer.config_files import read_config_file
 
-QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}
+QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
 
 
 def run_command(main: Callable[[list[str]], int | None]) -> NoReturn:
@@ -35,28 +39,38 @@ def run_command(main: Callable[[list[str]], int | None]) -> NoReturn:
         sys.exit(130)
 
 
-def parse_settings(arguments: Sequence[str], usage: str | None = None) -> dict[str, Any]:
-    """`key=value`, `+key=value` and `++key=value` mean the same, and `~key` takes a key back."""
+def parse_settings(arguments: Sequence[str], usage: str | None = None, dialect: Dialect = PPO) -> dict[str, Any]:
+    """`key=value`, `+key=value` and `++key=value` set a key, and `~key` takes it back. Only a `+` key may be new."""
     if {"-h", "--help"} & set(arguments):
         print(usage)
         sys.exit(0)
+    parser = argparse.ArgumentParser(usage=usage, add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-path", "-cp", "--config-dir", "-cd")
+    parser.add_argument("--config-name", "-cn")
+    options, pairs = parser.parse_known_args(list(filter(None, map(str.strip, arguments))))
     settings: dict[str, Any] = {}
-    for argument in filter(None, map(str.strip, arguments)):
+    if options.config_path or options.config_name:
+        settings = read_config_file(options.config_path, options.config_name or "ppo_trainer", dialect)
+    for argument in pairs:
         key, is_pair, text = argument.partition("=")
         if key.startswith("~"):
-            settings = {name: value for name, value in settings.items() if not covers(key[1:], name)}
+            settings = {name: value for name, value in settings.items() if not covers(key[1:], name.lstrip("+"))}
         elif not is_pair or not key.lstrip("+") or key.startswith("-"):
             raise InputError(f"{argument} is not of the form KEY=VALUE.")
         else:
             for name, value in flatten({key.lstrip("+"): _value(key, text)}):
-                settings.pop(name, None)  # it moves to the end, where it also wins over other spellings
-                settings[name] = value
+                plus = "+" * (key.startswith("+") or f"+{name}" in settings)
+                for earlier in (name, f"+{name}"):  # it moves to the end, where it also wins over other spellings
+                    settings.pop(earlier, None)
+                settings[plus + name] = value
     return settings
 
 
 def _value(key: str, text: str) -> Any:
     """What Hydra's grammar cannot read, such as a path with a `~` or a template, is taken as YAML, JSON or text."""
     try:
+        if re.fullmatch(r"[\d.]*_[\d.]+", text) and key.endswith("threshold"):
+            return text  # LOW_HIGH, which Python would read as one number
         override = OverridesParser.create().parse_override(f"key={text}")
         if not override.is_sweep_override():
             return override.value()

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from verl_like.batch import Batch
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import RunError
-from verl_like.trainer.sampling import Sample
+from verl_like.trainer.samples import Sample
 
 
 def write(
@@ -17,9 +18,8 @@ def write(
     """`advantage` is the mean over the response's trained tokens. A reward extra never replaces one of our fields."""
     if folder is None:
         return
-    inputs = {sample.row: sample.prompt.ids for sample in samples}
-    texts = {row: tokenizer.decode(ids.tolist()) for row, ids in inputs.items()}
-    rows = [_row(step, sample, texts[sample.row]) for sample in samples]
+    decoded = lru_cache(1)(tokenizer.decode)  # the samples of a group are adjacent
+    rows = [_row(step, sample, decoded(tuple(sample.prompt_ids.tolist()))) for sample in samples]
     if batch is not None:
         advantages = batch.sum_per_sample(batch.advantages) / batch.policy_lengths.clamp(min=1)
         for row, group, advantage in zip(rows, batch.groups.tolist(), advantages.tolist(), strict=True):
@@ -42,10 +42,11 @@ def _row(step: int, sample: Sample, prompt: str) -> dict[str, Any]:
         "step": step,
         "source_file": record.file,
         "source_row": record.number,
-        "group": sample.row,
+        "group": sample.group,
         "finish_reason": sample.completion.finish_reason,
         "reward_failure": outcome.failure,
         "data_source": attempt.data_source,
         "extra_info": attempt.extra_info,
     }
+    fields |= {"row": attempt.row} if attempt.row else {}
     return fields | {name: value for name, value in outcome.extras.items() if name not in fields}

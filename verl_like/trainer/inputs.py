@@ -4,13 +4,18 @@ from verl_like.config import Config
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import InputError
 from verl_like.models.source import ModelSource
+from verl_like.models.vision import has_vision
 
 
 def policy_and_tokenizer(config: Config) -> tuple[ModelSource, Tokenizer]:
-    source = ModelSource.of(config.actor_rollout_ref.model, "actor_rollout_ref.model")
-    source.config()  # a folder that holds no model is named as that, not for its missing tokenizer
+    source = ModelSource.of(
+        config.actor_rollout_ref.model, "actor_rollout_ref.model", False, config.actor.freeze_vision_tower
+    )
+    images = has_vision(source.config())  # first: a folder that holds no model is named as that, not for its tokenizer
     trusted = source.trust_remote_code or config.data.trust_remote_code
-    return source, Tokenizer(source.folder(), trusted, source.chat_template, config.data.apply_chat_template_kwargs)
+    return source, Tokenizer(
+        source.folder(), trusted, source.chat_template, config.data.apply_chat_template_kwargs, images
+    )
 
 
 def count_steps(config: Config, rows: int, rows_per_step: int, key: str = "data.train_batch_size") -> int:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from verl_like.config import Config
 from verl_like.controller import ResourcePool, WorkerGroup
 from verl_like.data.order import Position
 from verl_like.models.source import ModelSource
@@ -39,7 +40,9 @@ class Trainer(Protocol):
 class Job(Protocol):
     """Checked inputs. Building one loads no weights and needs no cluster."""
 
+    config: Config  # as it was given, or with what only the inputs could settle
     total_steps: int
+    last_position: Position | None  # in the data, if reaching it also ends the run
     sources: dict[str, ModelSource]  # of the trained roles
     shapes: dict[str, ModelShape]
 

@@ -13,7 +13,7 @@ from verl_like.planning.plan import Plan
 from verl_like.tracking.timings import Timings
 from verl_like.tracking.trackers import Tracker
 from verl_like.trainer.checkpoints import Checkpoints
-from verl_like.trainer.job import Progress, Trainer
+from verl_like.trainer.job import Job, Progress, Trainer
 from verl_like.trainer.metrics import of_speed
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class Loop:
     trainer: Trainer
     checkpoints: Checkpoints
     tracker: Tracker
-    total_steps: int
+    job: Job
     progress: Progress
 
     def run(self) -> None:
@@ -38,7 +38,7 @@ class Loop:
             if settings.val_before_train or settings.val_only:
                 self.pool.stage = "the first validation"
                 self.tracker.log(first, self.trainer.validate(first, self.tracker))
-            while self.progress.step < self.total_steps:
+            while not self._finished():
                 self.pool.check_stop()
                 self._step()
         except Abandoned:
@@ -65,7 +65,11 @@ class Loop:
         self.tracker.log(step, metrics | of_speed(metrics, self.pool.size))
 
     def _due(self, every: int) -> bool:
-        return every > 0 and (self.progress.step % every == 0 or self.progress.step == self.total_steps)
+        return every > 0 and (self.progress.step % every == 0 or self._finished())
+
+    def _finished(self) -> bool:
+        last = self.job.last_position
+        return self.progress.step >= self.job.total_steps or (last is not None and self.progress.position >= last)
 
     def _save(self) -> None:
         self.checkpoints.save(self.trainer.learners, self.progress, self.plan.background_saves)

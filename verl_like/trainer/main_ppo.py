@@ -1,6 +1,6 @@
 """Train a language model with PPO, GRPO or one of their family.
 
-usage: python -m trainer.main_ppo KEY=VALUE ...
+usage: python -m trainer.main_ppo [--config-path FOLDER] [--config-name NAME] KEY=VALUE ...
 
 The keys are verl's, and are listed in docs/settings.md.
 """

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from verl_like.agents.episode import Episode
 from verl_like.batch import Batch
 from verl_like.config import Config
-from verl_like.trainer.sampling import Sample
+from verl_like.trainer.samples import Sample
 
 PER_RESPONSE_TOKEN = ("gen",)
 PER_TOKEN = ("ref", "values", "adv", "update_critic", "update_actor")
@@ -42,13 +43,32 @@ def of_step(config: Config, samples: Sequence[Sample], batch: Batch) -> dict[str
     for sample in samples:
         for name, value in numeric(sample.outcome.extras).items():
             extras[name].append(value)
-    return (
-        found | failures("reward", samples) | {f"reward/{name}/mean": fmean(values) for name, values in extras.items()}
-    )
+    found |= {f"reward/{name}/mean": fmean(values) for name, values in extras.items()}
+    return found | failures("reward", samples) | of_episodes(samples)
+
+
+def of_episodes(samples: Sequence[Sample]) -> dict[str, float]:
+    episodes = [sample.completion for sample in samples if isinstance(sample.completion, Episode)]
+    calls = [call for episode in episodes for call in episode.calls]
+    used = [sum(bool(c.name) and not c.name.startswith("interaction_") for c in each.calls) for each in episodes]
+    found = _spread("num_turns", torch.tensor([episode.num_turns for episode in episodes]))
+    found |= _spread("tool_call_counts", torch.tensor(used))
+    if episodes:
+        unnamed = Counter(call.result for call in calls if not call.name)
+        found |= {"tools/malformed_calls": unnamed["mistake"], "tools/dropped_calls": unnamed["dropped"]}
+    for name in dict.fromkeys(call.name for call in calls if call.name):
+        own = [call for call in calls if call.name == name]
+        results: Counter[str] = Counter(call.result for call in own)
+        found[f"tools/{name}/calls"] = len(own)
+        found |= {f"tools/{name}/{result}s": results[result] for result in ("error", "timeout", "mistake")}
+        found |= _spread(f"tools/{name}/latency_s", torch.tensor([call.seconds for call in own]))
+    return found
 
 
 def of_speed(metrics: Mapping[str, float], ranks: int) -> dict[str, float]:
-    seconds, tokens = metrics["timing_s/step"], metrics["perf/total_num_tokens"]
+    seconds, tokens = metrics["timing_s/step"], metrics.get("perf/total_num_tokens")
+    if tokens is None:  # a user's own step need not count them
+        return {"perf/time_per_step": seconds}
     found = {"perf/time_per_step": seconds, "perf/throughput": tokens / seconds / ranks}
     for phase in (*PER_RESPONSE_TOKEN, *PER_TOKEN):
         if f"timing_s/{phase}" in metrics:

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from verl_like.errors import InputError, RunError
-from verl_like.models import export
+from verl_like.models import export, lora
 from verl_like.models.source import ModelSource
 from verl_like.models.weights import Weights, in_memory_names, open_weights
 from verl_like.trainer.cli import run_command
@@ -21,10 +22,16 @@ def main(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
     folder = options.local_dir.expanduser()
     if options.operation == "merge":
-        merge(folder, options.target_dir.expanduser(), options.dtype, options.trust_remote_code)
+        target = options.target_dir.expanduser()
+        if any(target.glob("*.safetensors")):
+            raise InputError(f"--target_dir: {target} holds a model already. Remove it, or give another folder.")
+        if options.lora == "adapter":
+            _copy_adapter(folder, target)
+        else:
+            merge(folder, target, options.dtype, options.trust_remote_code)
         print(f"Wrote {options.target_dir}.")
         if options.hf_upload_path:
-            _upload(options.target_dir.expanduser(), options.hf_upload_path, options.private)
+            _upload(target, options.hf_upload_path, options.private)
     else:
         with tempfile.TemporaryDirectory() as merged:
             merge(folder, Path(merged), None, options.trust_remote_code)
@@ -37,21 +44,29 @@ def merge(folder: Path, target: Path, dtype: str | None = None, trust_remote_cod
     """`dtype` defaults to that of the stored weights."""
     if not (folder / "state").exists() and not any(folder.glob(verl_shards.PATTERN)):
         raise InputError(f"--local_dir: {folder} holds no weights. Give a folder such as global_step_100/actor.")
-    if any(target.glob("*.safetensors")):
-        raise InputError(f"--target_dir: {target} holds a model already. Remove it, or give another folder.")
     described = next((path for path in (folder / "huggingface", folder) if (path / "config.json").exists()), None)
     if described is None:
         raise InputError(f"--local_dir: {folder} has no huggingface/config.json.")
     architectures = json.loads((described / "config.json").read_text()).get("architectures") or [""]
     values = architectures[0].endswith("ForTokenClassification")
-    source = ModelSource(str(described.resolve()), "--local_dir", trust_remote_code, values=values)
-    model = source.skeleton()
-    weights = iter(_stored_weights(folder, model))
+    adapter = lora.Lora(path=folder / lora.ADAPTER_FOLDER) if (folder / lora.ADAPTER_FOLDER).exists() else None
+    source = ModelSource(str(described.resolve()), "--local_dir", trust_remote_code, values=values, lora=adapter)
+    model = source.trainable()
+    weights = lora.merged(model, _stored_weights(folder, model))
     first = next(weights)
     try:
         export.copy_side_files(source, target)
         stored_type = getattr(torch, dtype) if dtype else first[1].dtype
         export.write_weights(model, itertools.chain([first], weights), stored_type, target)
+    except OSError as error:
+        raise RunError(f"--target_dir: {target} cannot be written: {error}.") from None
+
+
+def _copy_adapter(folder: Path, target: Path) -> None:
+    if not (folder / lora.ADAPTER_FOLDER).exists():
+        raise InputError(f"--lora=adapter: {folder} has no {lora.ADAPTER_FOLDER}.")
+    try:
+        shutil.copytree(folder / lora.ADAPTER_FOLDER, target, dirs_exist_ok=True)
     except OSError as error:
         raise RunError(f"--target_dir: {target} cannot be written: {error}.") from None
 
@@ -105,6 +120,7 @@ def _parser() -> argparse.ArgumentParser:
     merging = operations.add_parser("merge", parents=[shared], help="write the folder")
     merging.add_argument("--target_dir", type=Path, required=True)
     merging.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: as stored")
+    merging.add_argument("--lora", choices=["merged", "adapter"], default="merged", help="the form of a LoRA model")
     merging.add_argument("--hf_upload_path", help="also upload to this repository of the hub")
     merging.add_argument("--private", action="store_true")
     testing = operations.add_parser("test", parents=[shared], help="compare with an existing folder")

@@ -1,7 +1,9 @@
 """The log-probs of the policy that sampled, computed only where something needs them."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,33 +19,40 @@ log = logging.getLogger(__name__)
 
 
 class OldPolicy:
-    """For one step's batch. Everything but `learn_from` and `metrics` must come before the first update."""
+    """For one step's batch. Everything but `learn_from` and `metrics` must come before the first update.
 
-    def __init__(self, actor: WorkerGroup, batch: Batch, timed: Timings) -> None:
-        self._actor, self._batch, self._timed = actor, batch, timed
+    With `bypass`, the engine's log-probs stand in for the old ones.
+    """
+
+    def __init__(self, actor: WorkerGroup, batch: Batch, timed: Timings, bypass: bool = False) -> None:
+        self._actor, self._batch, self._timed, self._bypass = actor, batch, timed, bypass
         self._known = torch.zeros(len(batch), dtype=torch.bool)
-        self._columns = {name: torch.zeros(batch.num_tokens) for name in ("log_probs", "entropy")}
+        self._columns: dict[str, Tensor] = defaultdict(lambda: torch.zeros(batch.num_tokens))
 
-    def all_log_probs(self) -> Tensor:
+    def column(self, name: str) -> Tensor:
+        """One of the actor's outputs, for the whole batch."""
         self._compute(self._batch.policy_lengths > 0)
-        return self._columns["log_probs"]
+        return self._columns[name]
+
+    def log_probs(self) -> Tensor:
+        return self._batch.rollout_log_probs.nan_to_num() if self._bypass else self.column("log_probs")
 
     def attach(self, mini_batches: Sequence[Batch]) -> list[Batch]:
-        """Give the mini-batches `old_log_probs`. The first goes without, if its own forward pass can supply them."""
-        if not mini_batches:
-            self._compute(self._checked())
-            return []
-        first, later = self._members(mini_batches[:1]), self._members(mini_batches[1:])
-        supplies_its_own = not (first & (later | self._known)).any()
-        self._compute(later | (self._checked() & ~first if supplies_its_own else self._checked() | first))
-        return [
-            mini if index == 0 and supplies_its_own else mini.with_tokens(old_log_probs=self._of(mini))
-            for index, mini in enumerate(mini_batches)
-        ]
+        """Give the mini-batches `old_log_probs`. The first goes without: its own forward pass has them exactly."""
+        if self._bypass:
+            return [mini.with_tokens(old_log_probs=mini.rollout_log_probs.nan_to_num()) for mini in mini_batches]
+        first, later = mini_batches[:1], mini_batches[1:]
+        self._compute(self._members(later) | (self._checked() & ~self._members(first)))
+        without = [replace(mini, tokens=mini.tokens.exclude("old_log_probs")) for mini in first]
+        return without + [mini.with_tokens(old_log_probs=self._of(mini)) for mini in later]
 
-    def learn_from(self, mini_batches: Sequence[Batch], updates: Sequence[Output]) -> None:
-        if updates and updates[0].tokens:
-            self._record(mini_batches[0].ids, updates[0])
+    def learn_from(self, ids: Tensor, output: Output) -> None:
+        """Take the outputs of a pass over these samples, made before the first update."""
+        places = self._batch.token_indices(ids)
+        new = ~self._known[self._batch.sample_of_token[places]]
+        for name, column in output.tokens.items():
+            self._columns[name][places[new]] = column[new]
+        self._known[ids] = True
 
     def metrics(self, rollout: RolloutConfig) -> dict[str, float]:
         """The entropy, and the comparison with the engine's log-probs."""
@@ -76,6 +85,9 @@ class OldPolicy:
             "training/rollout_alarm": alarm,
             "rollout_corr/kl": float(gap.mean()),
             "rollout_corr/k3_kl": float(((-gap).clamp(max=20).exp() + gap - 1).mean()),
+            "rollout_corr/chi2_token": float((-2 * gap).clamp(max=40).exp().mean() - 1),
+            "rollout_corr/training_ppl": float((-trainer.mean()).exp()),
+            "rollout_corr/rollout_ppl": float((-engine.mean()).exp()),
         }
 
     def _checked(self) -> Tensor:
@@ -93,10 +105,4 @@ class OldPolicy:
     def _compute(self, wanted: Tensor) -> None:
         with self._timed("old_log_prob"):
             if len(ids := (wanted & ~self._known).nonzero()[:, 0]):
-                self._record(ids, self._actor.log_probs(self._batch.keep(()).select(ids)))
-
-    def _record(self, ids: Tensor, output: Output) -> None:
-        self._known[ids] = True
-        places = self._batch.token_indices(ids)
-        for name, column in self._columns.items():
-            column[places] = output.tokens[name]
+                self.learn_from(ids, self._actor.log_probs(self._batch.keep(()).select(ids)))

@@ -8,19 +8,22 @@ from typing import TYPE_CHECKING
 import torch
 
 from verl_like.algorithms.advantages import token_rewards, with_advantages
+from verl_like.algorithms.correction import corrected
 from verl_like.algorithms.kl import kl_penalty, next_kl_coefficient
-from verl_like.algorithms.losses import needs_zero_advantages
-from verl_like.algorithms.mini_batches import mini_batches, without_zero_advantages
+from verl_like.algorithms.mini_batches import mini_batches, resampled
 from verl_like.batch import Batch
 from verl_like.controller import WorkerGroup
-from verl_like.data.order import Order
+from verl_like.errors import RunError
 from verl_like.planning.plan import Plan
 from verl_like.tracking.timings import Timings
 from verl_like.tracking.trackers import Tracker
 from verl_like.trainer import dumps, metrics
+from verl_like.trainer.actor_updates import ActorUpdates
+from verl_like.trainer.group_filter import training_samples
 from verl_like.trainer.job import Progress
 from verl_like.trainer.old_policy import OldPolicy
-from verl_like.trainer.sampling import TRAINING, Sampler, batch_of
+from verl_like.trainer.samples import Sample, batch_of, groups_of
+from verl_like.trainer.sampling import BASELINE, Sampler
 from verl_like.trainer.updates import Updates
 from verl_like.trainer.validation import validate
 
@@ -38,6 +41,8 @@ class Roles:
 
 
 class PpoTrainer:
+    """For an algorithm of your own, extend this and replace `step`."""
+
     def __init__(
         self, job: "PpoJob", plan: Plan, roles: Roles, sampler: Sampler, check_stop: Callable[[], None]
     ) -> None:
@@ -46,59 +51,84 @@ class PpoTrainer:
         self.learners = {"actor": roles.actor} | ({"critic": roles.critic} if roles.critic else {})
 
     def step(self, progress: Progress, timed: Timings) -> tuple[Progress, dict[str, float]]:
-        config, roles, data, step = self.config, self.roles, self.job.train, progress.step + 1
-        assert data is not None
-        order = Order(len(data), config.data.order_seed, config.data.shuffle)
-        rows, position = order.take(progress.position, config.data.train_batch_size)
-        samples = self.sampler.sample(data, rows, step, TRAINING, timed)
-        batch = batch_of(samples)
+        config, algorithm, roles, step = self.config, self.config.algorithm, self.roles, progress.step + 1
+        seed, correction, updates = (
+            (config.data.order_seed, step),
+            algorithm.rollout_correction,
+            self.updates(progress, timed),
+        )
 
-        old = OldPolicy(roles.actor, batch, timed)
-        if roles.reference:
+        samples, progress, found = self.sample(progress, timed)
+        batch = self._batch(samples, step, timed)
+        old = OldPolicy(roles.actor, batch, timed, correction.bypass_mode)
+        if config.uses_reference:
             with timed("ref"):
-                batch = batch.with_tokens(ref_log_probs=roles.reference.log_probs(batch).tokens["log_probs"])
+                reference = roles.reference.log_probs if roles.reference else roles.actor.base_log_probs
+                batch = batch.with_tokens(ref_log_probs=reference(batch).tokens["log_probs"])
         if roles.critic:
             with timed("values"):
                 batch = batch.with_tokens(values=roles.critic.values(batch).tokens["values"])
-        batch, progress, kl_metrics = self._with_rewards(batch, old, progress)
+        batch, progress = self._with_rewards(batch, old, progress, found)
+        if correction.on and not correction.bypass_mode:
+            batch, corrections = corrected(batch, old.log_probs(), correction)
+            found |= corrections
+        if config.actor.calculate_sum_pi_squared:
+            batch = batch.with_tokens(old_log_probs=old.log_probs(), sum_pi_squared=old.column("sum_pi_squared"))
         with timed("adv"):
-            batch = with_advantages(batch, config.algorithm)
-            for_actor = self._actor_mini_batches(batch, step)
-        for_actor = old.attach(for_actor)
+            batch = with_advantages(batch, algorithm)
+            trained = resampled(batch, algorithm.pf_ppo, seed) if algorithm.use_pf_ppo else batch
+        for_actor = ActorUpdates(config, roles.actor, trained, old, step)
 
         self.check_stop()  # the last moment at which the step can be dropped
-        updates = Updates(config, self.plan, self.job.shapes, progress, self.job.total_steps, timed)
         if roles.critic:
-            updates.run("critic", roles.critic, mini_batches(batch, config.critic, (config.data.order_seed, step)))
-        old.learn_from(for_actor, updates.run("actor", roles.actor, for_actor))
+            updates.run("critic", roles.critic, mini_batches(trained, config.critic, seed))
+        found |= for_actor.run(updates)
 
         dumps.write(config.trainer.rollout_data_dir, step, samples, self.job.tokenizer, batch)
-        found = metrics.of_step(config, samples, batch) | old.metrics(config.rollout) | kl_metrics | updates.metrics
-        return replace(progress, step=step, position=position, skipped_updates=updates.skipped_in_a_row), found
+        found |= metrics.of_step(config, samples, batch) | old.metrics(config.rollout) | updates.metrics
+        return replace(progress, step=step, skipped_updates=updates.skipped_in_a_row), found
+
+    def sample(self, progress: Progress, timed: Timings) -> tuple[list[Sample], Progress, dict[str, float]]:
+        """The next step's scored responses, the progress with its data position moved on, and metrics."""
+        assert self.job.train is not None
+        place = self.job.train, progress.position, progress.step + 1
+        samples, position, found = training_samples(self.config, self.sampler, *place, timed)
+        return samples, replace(progress, position=position), found
+
+    def updates(self, progress: Progress, timed: Timings) -> Updates:
+        return Updates(self.config, self.plan, self.job.shapes, progress, self.job.total_steps, timed)
 
     def validate(self, step: int, tracker: Tracker) -> dict[str, float]:
         assert self.job.val is not None
         return validate(self.config, self.sampler, self.job.val, self.job.tokenizer, step, tracker)
 
-    def _with_rewards(
-        self, batch: Batch, old: OldPolicy, progress: Progress
-    ) -> tuple[Batch, Progress, dict[str, float]]:
-        algorithm, rewards = self.config.algorithm, token_rewards(batch)
-        if not algorithm.use_kl_in_reward:
-            return batch.with_tokens(rewards=rewards), progress, {}
-        adapted = progress.kl_coefficient if algorithm.kl_ctrl.type == "adaptive" else None
-        coefficient = algorithm.kl_ctrl.kl_coef if adapted is None else adapted
-        kl, mean = kl_penalty(batch.with_tokens(old_log_probs=old.all_log_probs()), algorithm.kl_penalty)
-        following = next_kl_coefficient(
-            coefficient, mean, int(torch.count_nonzero(batch.policy_lengths)), algorithm.kl_ctrl
-        )
-        found = {"actor/reward_kl_penalty": mean, "actor/reward_kl_penalty_coeff": coefficient}
-        return batch.with_tokens(rewards=rewards - coefficient * kl), replace(progress, kl_coefficient=following), found
-
-    def _actor_mini_batches(self, batch: Batch, step: int) -> list[Batch]:
+    def _batch(self, samples: list[Sample], step: int, timed: Timings) -> Batch:
+        algorithm, data = self.config.algorithm, self.job.train
+        named = dict.fromkeys(name for sample in samples for name in metrics.numeric(sample.outcome.extras))
+        batch = batch_of(samples, list(named))
         if not batch.mask.any():
             log.warning("Step %d has no response with a score and a token, so nothing is updated.", step)
-        if step < self.config.trainer.critic_warmup:
-            return []
-        found = mini_batches(batch, self.config.actor, (self.config.data.order_seed, step))
-        return list(found if needs_zero_advantages(self.config.actor) else map(without_zero_advantages, found))
+        if algorithm.rollout_correction.on and batch.rollout_log_probs[batch.mask].isnan().any():
+            raise RunError(
+                "Rollout correction needs the engine's log-probs; an agent loop must return response_logprobs."
+            )
+        if algorithm.adv_estimator == "remax" and data:
+            rows = [group[0].group % len(data) for group in groups_of(samples)]
+            greedy = self.sampler.sample(data, rows, step, timed, BASELINE)
+            scores = torch.tensor([sample.outcome.score or 0.0 for sample in greedy], dtype=torch.float64)
+            batch = batch.with_samples(greedy_scores=scores[batch.groups])
+        return batch
+
+    def _with_rewards(
+        self, batch: Batch, old: OldPolicy, progress: Progress, found: dict[str, float]
+    ) -> tuple[Batch, Progress]:
+        """Adds the penalty's metrics to `found`."""
+        algorithm, rewards = self.config.algorithm, token_rewards(batch)
+        if not algorithm.use_kl_in_reward:
+            return batch.with_tokens(rewards=rewards), progress
+        adapted = progress.kl_coefficient if algorithm.kl_ctrl.type == "adaptive" else None
+        coefficient = algorithm.kl_ctrl.kl_coef if adapted is None else adapted
+        kl, mean = kl_penalty(batch.with_tokens(old_log_probs=old.log_probs()), algorithm.kl_penalty)
+        following = next_kl_coefficient(coefficient, mean, int(batch.policy_lengths.count_nonzero()), algorithm.kl_ctrl)
+        found |= {"actor/reward_kl_penalty": mean, "actor/reward_kl_penalty_coeff": coefficient}
+        return batch.with_tokens(rewards=rewards - coefficient * kl), replace(progress, kl_coefficient=following)

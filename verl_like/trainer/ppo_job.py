@@ -2,50 +2,101 @@
 
 import math
 import reprlib
+from dataclasses import replace
+from functools import partial
 
+from verl_like.agents.cast import Agents
+from verl_like.algorithms.advantages import estimator_of
+from verl_like.algorithms.policy_losses import policy_loss_of
 from verl_like.config import Config
 from verl_like.config.checks import declared_environment
 from verl_like.controller import ResourcePool, WorkerGroup
-from verl_like.data.prompts import Prompts
+from verl_like.data.order import Position
+from verl_like.data.prompts import Prompts, no_agents
 from verl_like.errors import InputError
 from verl_like.models.source import ModelSource
 from verl_like.planning.plan import Hardware, Plan
 from verl_like.planning.planner import make_plan
 from verl_like.rewards.pool import RewardPool
-from verl_like.rewards.scorers import SCORERS, scorer_for
+from verl_like.rewards.scorers import SCORERS, math_verify, scorer_for
 from verl_like.rollout.engine import Sampling
 from verl_like.trainer.inputs import check_length, count_steps, policy_and_tokenizer
 from verl_like.trainer.ppo import PpoTrainer, Roles
+from verl_like.trainer.reward_model import RewardModel
 from verl_like.trainer.sampling import Sampler
+from verl_like.trainer.scoring import Scoring
 from verl_like.workers.actor import ActorWorker
 from verl_like.workers.critic import CriticWorker
-from verl_like.workers.reference import ReferenceWorker
+from verl_like.workers.frozen import ReferenceWorker, RewardModelWorker
 from verl_like.workers.rollout import RolloutWorker
 
 
 class PpoJob:
-    def __init__(self, config: Config) -> None:
-        self.config, data = config, config.data
+    def __init__(self, config: Config, trainer_class: type[PpoTrainer] = PpoTrainer) -> None:
+        self.config, self._trainer_class, data = config, trainer_class, config.data
+        estimator_of(config.algorithm), policy_loss_of(config.actor)  # users' files must load
         policy, self.tokenizer = policy_and_tokenizer(config)
         self.sources = {"actor": policy}
         if config.uses_critic:
-            self.sources["critic"] = ModelSource.of(config.critic.model, "critic.model", values=True)
+            self.sources["critic"] = ModelSource.of(config.critic.model, "critic.model", True, policy.freeze_vision)
         self.shapes = {role: source.shape(self.tokenizer.vocabulary) for role, source in self.sources.items()}
         if config.uses_critic and self.shapes["critic"].logits < self.shapes["actor"].vocabulary:
             raise InputError("critic.model.path has fewer tokens than the actor; they must share a tokenizer.")
+        self._reward_model = RewardModel(config, self.tokenizer) if config.reward.reward_model.enable else None
+        if self._reward_model:
+            self.shapes["reward model"] = self._reward_model.shape
+        self._agents = Agents(config, self.tokenizer) if config.rollout.runs_agents else None
+        if self._agents:
+            self._agents.check()
 
-        self.train = None if config.trainer.val_only else Prompts(data, self.tokenizer, "train")
-        self.val = Prompts(data, self.tokenizer, "val") if config.trainer.validates else None
-        self.total_steps = count_steps(config, len(self.train), data.train_batch_size) if self.train else 0
-        sets = [prompts for prompts in (self.train, self.val) if prompts]
-        longest = max(prompts.longest for prompts in sets) + data.max_response_length
-        self.longest = min(longest, config.rollout.max_model_len or longest)
+        prompts_of = partial(
+            Prompts, data, self.tokenizer, tools_for=self._agents.tools_for if self._agents else no_agents
+        )
+        self.train = None if config.trainer.val_only else prompts_of("train")
+        self.val = prompts_of("val") if config.trainer.validates else None
+        self._sets = [prompts for prompts in (self.train, self.val) if prompts]
+        self.total_steps, self.last_position = self._length_of_training()
+        own_loops = config.rollout.agent.agent_loop_config_path  # they may build longer prompts than the rows'
+        longest = data.max_prompt_length if own_loops else max(prompts.longest for prompts in self._sets)
+        self.longest = min(longest + data.max_response_length, config.rollout.max_model_len or 2**31)
         for source in self.sources.values():
             check_length(source, self.longest, "Lower data.max_response_length")
-        if not config.reward.custom_reward_function.path:
-            for prompts in sets:
-                _check_scorers(prompts)
-        self.rewards = RewardPool(config.reward, declared_environment(config))
+        self._check_images()
+        self.rewards = RewardPool(config.reward, declared_environment(config)) if self._has_function() else None
+
+    def _length_of_training(self) -> tuple[int, Position | None]:
+        """Under group filtering a step takes any number of rows, so the epochs may end before the steps do."""
+        config, size = self.config, self.config.prompts_per_round
+        if not self.train:
+            return 0, None
+        key = "data.train_batch_size" if size == config.data.train_batch_size else "data.gen_batch_size"
+        steps = count_steps(config, len(self.train), size, key)
+        if config.trainer.total_training_steps or not config.algorithm.filter_groups.enable:
+            return steps, None
+        return steps, Position(config.trainer.total_epochs - 1, len(self.train) // size * size)
+
+    def _check_images(self) -> None:
+        if not any(prompts.most_images for prompts in self._sets):
+            return
+        if self._reward_model:
+            raise InputError("reward.reward_model.enable: a reward model cannot score prompts with images.")
+        if (
+            "critic" in self.sources
+            and self.sources["critic"].config().model_type != self.sources["actor"].config().model_type
+        ):
+            raise InputError("critic.model.path: with images, the critic must be of the actor's family.")
+
+    def _has_function(self) -> bool:
+        """Without any other source of scores, every row must have a built-in scorer."""
+        if self.config.reward.custom_reward_function.path:
+            return True
+        if self._reward_model:
+            return self.val is not None and _unscored(self.val) is None
+        if not self.config.rollout.agent.agent_loop_config_path:  # such a loop may score its own episodes
+            for prompts in self._sets:
+                if problem := _unscored(prompts):
+                    raise problem
+        return True
 
     def describe(self) -> str:
         config, sampling = self.config, Sampling.of(self.config.rollout, self.config.rollout.ignore_eos)
@@ -61,33 +112,49 @@ class PpoJob:
         )
 
     def plan(self, hardware: Hardware) -> Plan:
-        return make_plan(self.config, hardware, self.shapes, self.longest)
+        plan = make_plan(self.config, hardware, self.shapes, self.longest)
+        assert plan.engine is not None
+        return replace(plan, engine=replace(plan.engine, most_images=max(each.most_images for each in self._sets)))
 
     def start(self, pool: ResourcePool, plan: Plan) -> PpoTrainer:
         config, policy, vocabulary = self.config, self.sources["actor"], self.shapes["actor"].vocabulary
-        head = vocabulary, Sampling.of(config.rollout).temperature
-        actor = WorkerGroup(pool, "actor", ActorWorker, policy, plan.models["actor"], config.actor, *head)
-        reference = critic = None
-        if config.uses_reference:
-            reference = WorkerGroup(pool, "reference", ReferenceWorker, policy, plan.models["reference"], *head)
+        head, models = (vocabulary, Sampling.of(config.rollout).temperature), plan.models
+        reference = critic = judge = None
+        if model := self._reward_model:
+            model.source.weight_files()
+            group = WorkerGroup(pool, "reward model", RewardModelWorker, model.source, models["reward model"])
+            judge = partial(model.scores, group)
+        if config.trainer.val_only:
+            actor = WorkerGroup(pool, "actor", ReferenceWorker, policy, models["actor"], *head)
+        else:
+            actor = WorkerGroup(pool, "actor", ActorWorker, policy, models["actor"], config.actor, *head)
+        if config.needs_reference_model:
+            reference = WorkerGroup(pool, "reference", ReferenceWorker, policy, models["reference"], *head)
         if config.uses_critic:
-            source = self.sources["critic"]
-            critic = WorkerGroup(pool, "critic", CriticWorker, source, plan.models["critic"], config.critic)
+            critic = WorkerGroup(pool, "critic", CriticWorker, self.sources["critic"], models["critic"], config.critic)
         engine = plan.engine, config.rollout, vocabulary, self.tokenizer.stop_ids
         rollout = WorkerGroup(pool, "rollout", RolloutWorker, *engine)
-        sampler = Sampler(config, self.tokenizer, rollout, self.rewards, pool.check_stop)
-        return PpoTrainer(self, plan, Roles(actor, reference, critic), sampler, pool.check_stop)
+        if self._agents:
+            rollout.add_agents(config, self.tokenizer)
+        scoring = Scoring(config, self.tokenizer, self.rewards, judge, pool.check_stop)
+        sampler = Sampler(config, rollout, scoring, self._agents)
+        return self._trainer_class(self, plan, Roles(actor, reference, critic), sampler, pool.check_stop)
 
     def close(self) -> None:
-        self.rewards.close()
+        if self.rewards:
+            self.rewards.close()
 
 
-def _check_scorers(prompts: Prompts) -> None:
+def _unscored(prompts: Prompts) -> InputError | None:
+    """Why the built-in scorers cannot serve these rows."""
     for (source, has_answer), record in prompts.examples.items():
-        if scorer_for(source) is None:
-            raise record.error(
+        if (scorer := scorer_for(source)) is None:
+            return record.error(
                 f"there is no built-in scorer for the data source {source!r}. Set reward.custom_reward_function.path, "
                 f"or use one of {', '.join(SCORERS)}."
             )
+        if scorer is math_verify.compute_score and not math_verify.is_installed():
+            return record.error(f"the data source {source!r} needs the `math-verify` extra.")
         if not has_answer:
-            raise record.error("there is no ground truth (reward_model.ground_truth, or the column data.answer_key).")
+            return record.error("there is no ground truth (reward_model.ground_truth, or the column data.answer_key).")
+    return None

@@ -9,13 +9,11 @@ from pathlib import Path
 from statistics import fmean
 
 from verl_like.config.load import load_part
-from verl_like.data.text_files import json_records
 from verl_like.errors import InputError
 from verl_like.rewards.function import RewardFunction
-from verl_like.rewards.outcome import Attempt
+from verl_like.rewards.outcome import Attempt, with_overlong_penalty
 from verl_like.trainer.cli import parse_settings, run_command
-
-FIELDS = ("data_source", "output", "gts", "extra_info")
+from verl_like.trainer.dump_reader import read_dump
 
 
 def main(arguments: list[str]) -> int:
@@ -24,13 +22,17 @@ def main(arguments: list[str]) -> int:
     config = load_part(parse_settings(arguments[1:] if has_dump else ["--help"], __doc__)).reward
     function, path = RewardFunction(config.model_copy(update={"timeout": 1e9})), Path(arguments[0]).expanduser()
     attempts, before = [], []
-    for place, row in json_records(path):
-        if not isinstance(row, dict) or not {"output", "gts"} <= row.keys():
-            raise InputError(f"{path}, {place}: a row of a dump has the fields {', '.join(FIELDS)}.")
+    for row in read_dump(path):
+        place = row["place"]
         source, extra_info = row.get("data_source", "default"), row.get("extra_info") or {}
-        attempts.append(Attempt(place, source, row["output"], row["gts"], extra_info))
+        if function.style == "trl" and "row" not in row:
+            raise InputError(f"{path}, {place}: only the dump of a run with a TRL-style function has the columns.")
+        attempts.append(Attempt(place, source, row["output"], row.get("gts"), extra_info, row.get("row", {})))
         before.append(row.get("score"))
-    outcomes = function(attempts)
+    outcomes = [
+        with_overlong_penalty(outcome, attempt.extra_info.get("response_length", 0), config.reward_kwargs)
+        for attempt, outcome in zip(attempts, function(attempts), strict=True)
+    ]
     for attempt, old, outcome in zip(attempts, before, outcomes, strict=True):
         if outcome.failure or outcome.score != old:
             print(f"{attempt.origin}: was {old}, " + (outcome.detail if outcome.failure else f"is {outcome.score}"))

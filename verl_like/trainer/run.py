@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -27,14 +28,14 @@ log = logging.getLogger(__name__)
 ASSUMED_HOST_BYTES = 1024 * GIB  # of a GPU node that is not there
 
 
-def run(config: Config, make_job: Callable[[Config], Job], pool: ResourcePool | None = None) -> int:
+def run(config: Config, make_job: Callable[[Any], Job], pool: ResourcePool | None = None) -> int:
     """Returns the exit status. With `pool`, its ranks are used, and are left free for the next run."""
     check_installed(config.trainer)
     torch.set_num_threads(1)  # the driver's tensors are small, and idle threads would spin on the workers' cores
     with contextlib.ExitStack() as stack:
         preemption = stack.enter_context(Preemption(config.trainer.sigterm_deadline))
         job = stack.enter_context(contextlib.closing(make_job(config)))
-        parameters = {role: job.shapes[role].parameters for role in job.sources}
+        config, parameters = job.config, {role: job.shapes[role].parameters for role in job.sources}
         checkpoints = stack.enter_context(contextlib.closing(Checkpoints(config, parameters)))
         log.info(job.describe())
         if not checkpoints.saves and not config.trainer.val_only:
@@ -87,9 +88,7 @@ class _Attempts:
         checkpoints.load(trainer.learners)
         gc.freeze()  # a collection that walks the libraries would hold up a step
         pool.stopping = lambda: self._preemption.requested
-        loop = Loop(
-            config, plan, pool, devices, trainer, checkpoints, self._tracker, job.total_steps, checkpoints.progress
-        )
+        loop = Loop(config, plan, pool, devices, trainer, checkpoints, self._tracker, job, checkpoints.progress)
         try:
             with self._preemption.deferred():
                 loop.run()

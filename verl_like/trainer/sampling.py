@@ -1,112 +1,116 @@
 """From prompts to scored responses. Each response is scored as soon as it ends."""
 
+import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
-import torch
 
-from verl_like.batch import Batch
+from verl_like.agents.cast import Agents
+from verl_like.agents.episode import Task
 from verl_like.config import Config
+from verl_like.config.roles import SamplingConfig
 from verl_like.controller import WorkerGroup
 from verl_like.data.prompts import Prompt, Prompts
-from verl_like.data.tokenizer import Tokenizer
-from verl_like.rewards.outcome import Attempt, Outcome
-from verl_like.rewards.pool import RewardPool
-from verl_like.rollout.engine import Completion, Request, Sampling
+from verl_like.rollout.engine import Completion, Request, Sampling, seeds_of
 from verl_like.tracking.timings import Timings
+from verl_like.trainer.samples import Sample
+from verl_like.trainer.scoring import Pending, Scoring
 
 CHECKED_SAMPLES = 16  # per step, whose engine log-probs are compared with the trainer's
-TRAINING, VALIDATION = 0, 1  # separate streams of random draws
+TRAINING, VALIDATION, BASELINE = range(3)  # separate streams of random draws
 
 
 @dataclass(frozen=True)
-class Sample:
-    prompt: Prompt
-    row: int  # of the data set; it also tells the sample's group
-    completion: Completion
-    attempt: Attempt
-    outcome: Outcome
+class Wanted:
+    """Generation may stop once this many groups, in data order, are known to survive."""
+
+    groups: int
+    survives: Callable[[Sequence[Sample]], bool]
 
 
+@dataclass
 class Sampler:
-    def __init__(
-        self,
-        config: Config,
-        tokenizer: Tokenizer,
-        rollout: WorkerGroup,
-        rewards: RewardPool,
-        check_stop: Callable[[], None],
-    ) -> None:
-        self._config, self._tokenizer, self._check_stop = config, tokenizer, check_stop
-        self._rollout, self._rewards = rollout, rewards
+    config: Config
+    rollout: WorkerGroup
+    scoring: Scoring
+    agents: Agents | None
 
-    def sample(self, data: Prompts, rows: Sequence[int], step: int, purpose: int, timed: Timings) -> list[Sample]:
-        """The samples of each row in turn."""
-        rollout = self._config.rollout
-        settings = rollout if purpose == TRAINING else rollout.val_kwargs
-        prompts, n = [data[row] for row in rows], settings.n
-        sampling, limit = Sampling.of(settings, rollout.ignore_eos), self._config.data.max_response_length
-        seeds = np.concatenate([_seeds((rollout.seed, purpose, step, row), n) for row in rows]).tolist()
-        checked = self._checked(len(seeds), step) if purpose == TRAINING else ()
-        requests = [
-            Request(i, prompts[i // n].ids, limit, sampling, seed, i in checked) for i, seed in enumerate(seeds)
-        ]
+    def sample(
+        self,
+        data: Prompts,
+        rows: Sequence[int],
+        step: int,
+        timed: Timings,
+        purpose: int = TRAINING,
+        round_number: int = 0,
+        wanted: Wanted | None = None,
+    ) -> list[Sample]:
+        """The samples of each row in turn. With `wanted`, those of the last rows may be missing."""
+        prompts = [_loaded(data[row]) for row in rows]
+        groups = [round_number * len(data) + row for row in rows]
+        requests = self._requests(prompts, groups, step, purpose)
+        n, count = len(requests) // len(rows), len(requests)
+        enough = math.ceil(count * (1 - self.config.rollout.over_sample_rate * (purpose == TRAINING)))
+        pending: dict[int, Pending] = {}
+
+        def submit(completion: Completion) -> None:
+            place = completion.id // n
+            pending[completion.id] = self.scoring.submit(
+                prompts[place], groups[place], completion, purpose == VALIDATION
+            )
 
         with timed("update_weights"):
-            self._rollout.sync()
-        completions: dict[int, Completion] = {}
-        scoring: dict[int, tuple[Attempt, Future[Outcome]]] = {}
+            self.rollout.sync()
         with timed("gen"):
-            for ended in self._rollout.generate(requests):
-                for completion in ended:
-                    attempt = self._attempt(prompts[completion.id // n], completion)
-                    completions[completion.id], scoring[completion.id] = (
-                        completion,
-                        (attempt, self._rewards.submit(attempt)),
-                    )
+            settled, surviving, cancelled = 0, 0, False
+            for ended in (self.rollout.run_episodes if self.agents else self.rollout.generate)(requests):
+                for completion in ended[: 0 if cancelled else enough - len(pending)]:
+                    submit(completion)
+                while wanted and surviving < wanted.groups and settled < count:
+                    if (group := self.scoring.known([pending.get(i) for i in range(settled, settled + n)])) is None:
+                        break
+                    settled, surviving = settled + n, surviving + wanted.survives(group)
+                if wanted and surviving == wanted.groups:
+                    count = settled
+                if not cancelled and (count < len(requests) or len(pending) == enough < count):
+                    cancelled = True
+                    self.rollout.cancel()
         with timed("reward"):
-            outcomes = self._rewards.collect([scoring[i] for i in range(len(requests))], self._check_stop)
-        return [
-            Sample(prompts[i // n], rows[i // n], completions[i], scoring[i][0], found)
-            for i, found in enumerate(outcomes)
+            for index in range(count):
+                if index not in pending:
+                    submit(Completion(index, np.empty(0, np.int32), None, "abort"))
+            self.scoring.drop([found for index, found in pending.items() if index >= count])
+            return self.scoring.collect([pending[index] for index in range(count)])
+
+    def _requests(self, prompts: list[Prompt], groups: list[int], step: int, purpose: int) -> list[Request]:
+        rollout, limit = self.config.rollout, self.config.data.max_response_length
+        settings = {TRAINING: rollout, VALIDATION: rollout.val_kwargs, BASELINE: SamplingConfig(do_sample=False)}[
+            purpose
         ]
+        sampling = Sampling.of(settings, rollout.ignore_eos)
+        requests: list[Request] = []
+        checked = self._checked(len(prompts) * settings.n, step) if purpose == TRAINING else ()
+        for prompt, group in zip(prompts, groups, strict=True):
+            kind: Any = Request
+            if self.agents:
+                kind = partial(Task, agent=self.agents.name_for(prompt.record), row=self.agents.row_of(prompt))
+            for seed in seeds_of((rollout.seed, purpose, step, group), settings.n):
+                index = len(requests)
+                requests.append(kind(index, prompt.ids, limit, sampling, seed, index in checked, prompt.images))
+        return requests
 
     def _checked(self, count: int, step: int) -> range:
         """Spread over the batch, and moving with the step, so that every engine has its turn."""
-        stride = 1 if self._config.rollout.calculate_log_probs else max(1, count // CHECKED_SAMPLES)
+        everywhere = self.config.rollout.calculate_log_probs or self.config.algorithm.rollout_correction.on
+        stride = 1 if everywhere else max(1, count // CHECKED_SAMPLES)
         return range(step % stride, count, stride)
 
-    def _attempt(self, prompt: Prompt, completion: Completion) -> Attempt:
-        ids = completion.token_ids.tolist()
-        said = ids[:-1] if completion.finish_reason == "stop" else ids
-        text = self._tokenizer.decode(said, special_tokens=not self._config.reward.skip_special_tokens)
-        extra_info = prompt.extra_info | {
-            "num_turns": 2,
-            "rollout_reward_scores": {},
-            "finish_reason": completion.finish_reason,
-            "response_length": len(ids),
-        }
-        return Attempt(str(prompt.record), prompt.data_source, text, prompt.ground_truth, extra_info)
 
-
-def _seeds(key: tuple[int, ...], count: int) -> np.ndarray:
-    return np.random.SeedSequence(key).generate_state(count, np.uint64) >> np.uint64(1)
-
-
-def batch_of(samples: Sequence[Sample]) -> Batch:
-    """A response without a score stays in the batch, with no trained token."""
-    prompts = {sample.row: sample.prompt.ids for sample in samples}
-    places = {row: place for place, row in enumerate(prompts)}
-    responses = [sample.completion.token_ids for sample in samples]
-    batch = Batch.from_lists(list(prompts.values()), [places[sample.row] for sample in samples], responses)
-    given = (sample.completion.log_probs for sample in samples)
-    log_probs = [
-        np.full(len(ids), np.nan, np.float32) if p is None else p for ids, p in zip(responses, given, strict=True)
-    ]
-    scored = torch.tensor([sample.outcome.score is not None for sample in samples])
-    scores = torch.tensor([sample.outcome.score or 0.0 for sample in samples], dtype=torch.float64)
-    return batch.with_samples(scores=scores).with_tokens(
-        mask=scored[batch.sample_of_token], rollout_log_probs=torch.from_numpy(np.concatenate(log_probs))
-    )
+def _loaded(prompt: Prompt) -> Prompt:
+    try:
+        return replace(prompt, images=prompt.images.loaded()) if prompt.images else prompt
+    except OSError as error:
+        raise prompt.record.error(f"an image can no longer be read: {error}.") from None

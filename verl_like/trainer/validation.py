@@ -1,6 +1,5 @@
 """Validation, under verl's metric names. Each statistic is taken per prompt, and then averaged over the prompts."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -14,8 +13,9 @@ from verl_like.data.tokenizer import Tokenizer
 from verl_like.tracking.timings import Timings
 from verl_like.tracking.trackers import Tracker
 from verl_like.trainer import dumps
-from verl_like.trainer.metrics import failures, numeric
-from verl_like.trainer.sampling import VALIDATION, Sample, Sampler
+from verl_like.trainer.metrics import failures, numeric, of_episodes
+from verl_like.trainer.samples import Sample, groups_of
+from verl_like.trainer.sampling import VALIDATION, Sampler
 
 BOOTSTRAP_DRAWS = 1000
 
@@ -25,19 +25,20 @@ def validate(
 ) -> dict[str, float]:
     size, samples = config.data.val_batch_size or len(data), []
     for start in range(0, len(data), size):
-        samples += sampler.sample(data, range(start, min(start + size, len(data))), step, VALIDATION, Timings())
+        samples += sampler.sample(data, range(start, min(start + size, len(data))), step, Timings(), VALIDATION)
     dumps.write(config.trainer.validation_data_dir, step, samples, tokenizer)
     if shown := config.trainer.log_val_generations:
         picked = samples[:: max(1, len(samples) // shown)][:shown]
         texts = [(tokenizer.decode(s.prompt.ids.tolist()), s.attempt.solution_str, s.outcome.score) for s in picked]
         tracker.log_generations(step, texts)
-    return summarise(samples, config.rollout.val_kwargs.n) | failures("val-aux", samples)
+    episodes = {f"val-aux/{name}": value for name, value in of_episodes(samples).items()}
+    return summarise(samples, config.rollout.val_kwargs.n) | failures("val-aux", samples) | episodes
 
 
 def summarise(samples: Sequence[Sample], n: int) -> dict[str, float]:
     """A variable counts over the samples that have it."""
     per_prompt: dict[tuple[str, str, str], list[float]] = defaultdict(list)
-    for _, members in itertools.groupby(samples, lambda sample: sample.row):
+    for members in groups_of(samples):
         group = [sample for sample in members if sample.outcome.score is not None]
         variables = [numeric(sample.outcome.extras | {"reward": sample.outcome.score}) for sample in group]
         for name in dict.fromkeys(name for found in variables for name in found if name != "pred"):

@@ -26,7 +26,8 @@ class ShardedModel:
     def __init__(self, rank: Rank, source: ModelSource, plan: ModelPlan, make_head: Callable[[Any], Head]) -> None:
         self.rank, self.source, self.plan = rank, source, plan
         # Even the reference's weights ask for gradients, which they never get: so it shares the actor's compilation.
-        self.model = source.skeleton(getattr(torch, plan.master_dtype))
+        self.model = source.trainable(getattr(torch, plan.master_dtype), getattr(torch, plan.dtype))
+        self._vision = source.vision(self.model)
         self.root = PackedModel(self.model, make_head(self.model))
         arrange_blocks(self.model, plan)
         fsdp.shard(self.root, blocks_of(self.model), rank, plan)
@@ -44,13 +45,18 @@ class ShardedModel:
     def restore(self) -> None:
         self._parking.restore()
 
+    def stored_tensors(self) -> dict[str, Tensor]:
+        """The shards, under their names in a checkpoint."""
+        self.restore()
+        return {f"model.{name}": parameter.detach() for name, parameter in self.parameters.items()}
+
     @torch.no_grad()
-    def infer(self, batch: Batch, *names: str) -> Output:
-        """The head's outputs of these `names`, for each token of `batch`."""
+    def infer(self, batch: Batch, *names: str, may_stop: bool = True) -> Output:
+        """The head's outputs of these `names`, for each token of `batch`. A pre-emption drops it, if it `may_stop`."""
         results = PassResults(batch)
         with self.gathered():
             for micro_batch, places, _ in self.split(batch, self.inference_limits):
-                self.rank.tick_or_stop()
+                self.rank.tick_or_stop() if may_stop else self.rank.tick()
                 results.add(places, *self.forward(micro_batch))
         return Output(results.tokens(*names), results.work, {})
 
@@ -78,7 +84,7 @@ class ShardedModel:
 
     def forward(self, micro_batch: Batch) -> tuple[dict[str, Tensor], dict[str, int]]:
         """The head's outputs, and the amount of work that they took."""
-        packed = Packed(micro_batch, self.rank.device, self._group)
+        packed = Packed(micro_batch, self.rank.device, self._group, self._vision)
         work = {"tokens": packed.length, "attended_pairs": packed.segments.attended_pairs}
         return self.root(packed), work | {"scored": int(micro_batch.mask.sum())}
 

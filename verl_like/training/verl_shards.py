@@ -61,7 +61,7 @@ class Joined:
     def __getitem__(self, index: Any) -> Tensor:
         if isinstance(self._parts[0], Tensor):
             return self._parts[0][index]
-        rows, shape = [], getattr(self._parts[0], "shape", ())
+        rows, shape = [], getattr(self._parts[0], "shape", torch.Size())
         for part in self._parts if shape else ():  # after the first copy of the model, further ranks repeat it
             rows += [part.rows] * bool(part.rows.numel())
             if rows and sum(map(len, rows)) == shape[0] and rows[0].shape[1:] == shape[1:]:

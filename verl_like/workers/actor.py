@@ -1,43 +1,49 @@
 """The policy that is trained."""
 
 from functools import partial
-from typing import Any
 
 from verl_like.algorithms.losses import actor_loss
 from verl_like.batch import Batch
 from verl_like.config.roles import ActorConfig
 from verl_like.dispatch import Output, by_tokens, worker_method
-from verl_like.models.heads import LanguageHead, LogitRule
+from verl_like.models.heads import language_head
+from verl_like.models.lora import adapter_off
 from verl_like.models.source import ModelSource
 from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import ModelPlan
 from verl_like.workers.learning import LearningWorker
 
-UPDATE_COLUMNS = ("advantages", "old_log_probs", "ref_log_probs", "loss_weights", "mean_weights")
-
-
-def language_head(model: Any, vocabulary: int, temperature: float, plan: ModelPlan) -> LanguageHead:
-    """Greedy rollouts are scored at temperature 1."""
-    return LanguageHead(LogitRule.of(model, vocabulary), temperature or 1.0, plan.compile)
+UPDATE_COLUMNS = (
+    "advantages", "old_log_probs", "ref_log_probs", "rollout_weights", "selected", "starts",
+    "loss_weights", "policy_weights", "mean_weights",
+)  # fmt: skip
 
 
 class ActorWorker(LearningWorker):
     def __init__(
         self, rank: Rank, source: ModelSource, plan: ModelPlan, config: ActorConfig, vocabulary: int, temperature: float
     ) -> None:
-        head = partial(language_head, vocabulary=vocabulary, temperature=temperature, plan=plan)
+        squares = config.calculate_sum_pi_squared
+        head = partial(language_head, vocabulary, temperature, plan.compile, squares)
         super().__init__(rank, source, plan, config.optim, head)
         self._loss = partial(actor_loss, config=config)
+        self._columns = ("log_probs", "entropy", *["sum_pi_squared"] * squares)
 
     @worker_method(by_tokens())
-    def log_probs(self, batch: Batch) -> Output:
-        """Gives the columns `log_probs` and `entropy`."""
+    def log_probs(self, batch: Batch, may_stop: bool = True) -> Output:
+        """Gives the columns `log_probs` and `entropy`. Between the updates of a step, it must not stop on SIGTERM."""
         self.rank.make_room(self)
-        return self.model.infer(batch, "log_probs", "entropy")
+        return self.model.infer(batch, *self._columns, may_stop=may_stop)
+
+    @worker_method(by_tokens())
+    def base_log_probs(self, batch: Batch) -> Output:
+        """Gives the column `log_probs`, with the LoRA adapter off."""
+        self.rank.make_room(self)
+        with adapter_off(self.model.model):
+            return self.model.infer(batch, "log_probs")
 
     @worker_method(by_tokens(*UPDATE_COLUMNS))
     def update(self, mini_batch: Batch, lr: float) -> Output:
-        """One optimizer step. Without `old_log_probs`, the policy is taken as the old one, and gives its columns."""
+        """One optimizer step. Gives `log_probs` and `entropy` from before it, which are the old ones by default."""
         self.rank.make_room(self)
-        columns = () if "old_log_probs" in mini_batch else ("log_probs", "entropy")
-        return self.learner.update(mini_batch, self._loss, lr, *columns)
+        return self.learner.update(mini_batch, self._loss, lr, "log_probs", "entropy")

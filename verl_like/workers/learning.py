@@ -11,10 +11,11 @@ from torch import Tensor
 
 from verl_like.config.roles import OptimConfig
 from verl_like.dispatch import worker_method
-from verl_like.models import export
+from verl_like.models import export, lora
 from verl_like.models.packed_model import Head
 from verl_like.models.source import ModelSource
 from verl_like.models.weights import whole_weights
+from verl_like.parallel.fsdp import gather
 from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import ModelPlan
 from verl_like.training import tensor_store
@@ -44,8 +45,11 @@ class LearningWorker(Worker):
     def start_saving(self, folder: Path, contents: Collection[str], background: bool) -> None:
         """Training may go on as soon as this returns."""
         tensors, self._saving, self._failure = self._tensors(contents), None, None
+        adapter = self._whole_adapter()
         try:
             self._write_hf_folder(folder / "huggingface", "hf_model" in contents)
+            if adapter and self.rank.index == 0:
+                lora.write_adapter(self.model.model, adapter, self.model.source.path, folder / lora.ADAPTER_FOLDER)
         except (OSError, SafetensorError) as error:  # the other ranks must not be left alone in the collectives below
             self._failure = str(error)
         if tensors:
@@ -71,9 +75,7 @@ class LearningWorker(Worker):
     def _tensors(self, contents: Collection[str]) -> dict[str, Tensor]:
         self.rank.make_room(self)
         self.model.restore()
-        tensors: dict[str, Tensor] = {}
-        if "model" in contents:
-            tensors |= {f"model.{name}": parameter.detach() for name, parameter in self.model.parameters.items()}
+        tensors = self.model.stored_tensors() if "model" in contents else {}
         if "optimizer" in contents:
             self.learner.restore()
             optimizer = self.learner.optimizer
@@ -81,6 +83,10 @@ class LearningWorker(Worker):
                 f"optimizer.{name}": t for name, t in (optimizer.moments | {"updates": optimizer.updates}).items()
             }
         return tensors
+
+    def _whole_adapter(self) -> dict[str, Tensor]:
+        parameters = self.model.parameters.items() if self.model.source.lora else ()
+        return {name: gather(p, p.dtype, self.rank.device) for name, p in parameters if p.requires_grad}
 
     def _write_hf_folder(self, folder: Path, with_weights: bool) -> None:
         model, dtype = self.model.model, getattr(torch, self.model.plan.master_dtype)

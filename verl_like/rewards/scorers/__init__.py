@@ -1,16 +1,27 @@
 """The built-in scorers, chosen by a row's data source."""
 
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from typing import Any
 
-from verl_like.rewards.scorers import gsm8k
+from verl_like.rewards.scorers import geo3k, gsm8k, math_boxed, math_dapo, math_verify, search_qa
 
 Scorer = Callable[[str, Any], Any]
-SCORERS: dict[str, Scorer] = {"openai/gsm8k": gsm8k.compute_score}
+
+SCORERS: dict[str, Scorer] = {
+    "openai/gsm8k": gsm8k.compute_score,
+    **dict.fromkeys(
+        ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500"), math_boxed.compute_score
+    ),
+    **dict.fromkeys(("math_dapo", "math", "math_dapo_reasoning", "aime*"), math_dapo.compute_score),
+    "hiyouga/geometry3k": geo3k.compute_score,
+    "searchR1_*": search_qa.compute_score,
+    "numina_*": math_verify.compute_score,
+}
 
 
 def scorer_for(data_source: str) -> Scorer | None:
-    return SCORERS.get(data_source)
+    return next((scorer for pattern, scorer in SCORERS.items() if fnmatchcase(data_source, pattern)), None)
 
 
 def default_compute_score(data_source: str, solution_str: str, ground_truth: Any, *_: Any, **__: Any) -> Any:
@@ -18,3 +29,6 @@ def default_compute_score(data_source: str, solution_str: str, ground_truth: Any
     if scorer is None:
         raise NotImplementedError(f"There is no built-in scorer for the data source {data_source!r}.")
     return scorer(solution_str, ground_truth)
+
+
+_default_compute_score = default_compute_score  # its name up to verl 0.3

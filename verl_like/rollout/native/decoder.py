@@ -14,6 +14,7 @@ from verl_like.rollout.native.sampler import Sampler
 ROW_COLUMNS = {
     "token": torch.int64,
     "length": torch.int64,
+    "shift": torch.int64,
     "seed": torch.int64,
     "top_k": torch.int64,
     "temperature": torch.float32,
@@ -63,7 +64,7 @@ class Decoder:
 
     def _one_step(self, size: int, most_k: int, uses_top_p: bool) -> None:
         rows = {name: column[:size] for name, column in self._rows.items()}
-        raw = self._model.next_logits(rows["token"], rows["length"], self._table[:size])
+        raw = self._model.next_logits(rows["token"], rows["length"], rows["shift"], self._table[:size])
         tokens, log_probs = self._sampler(raw, rows, most_k, uses_top_p)
         self._tokens[:, :size].index_copy_(0, self._step, tokens[None])
         self._log_probs[:, :size].index_copy_(0, self._step, log_probs[None])

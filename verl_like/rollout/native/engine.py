@@ -60,6 +60,8 @@ class NativeEngine:
         while True:
             admission = scheduler.admit()
             self._model.prefill(admission)
+            for slot, prefix in admission.pictured.items():
+                scheduler.slots["shift"][slot] = prefix.shift
             if not admission.prefills:
                 break
         running, steps = scheduler.next_round()

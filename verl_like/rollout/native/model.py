@@ -1,5 +1,6 @@
 """The engine's own copy of the model, and its KV cache."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,11 +16,12 @@ from verl_like.models.compilation import compile_block
 from verl_like.models.heads import LogitRule
 from verl_like.models.packed_model import decode
 from verl_like.models.source import ModelSource, head_layout
+from verl_like.models.vision import Images
 from verl_like.models.weights import Weights
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.native.fusion import fuse_projections
 from verl_like.rollout.native.paged_attention import Decode, Prefill
-from verl_like.rollout.native.scheduler import Admission
+from verl_like.rollout.native.scheduler import Admission, Prefix
 
 
 class CachedModel:
@@ -34,7 +36,8 @@ class CachedModel:
         self._model.to(device)
         self.parameters: dict[str, Tensor] = dict(self._model.named_parameters())
         self.rule = LogitRule.of(self._model, vocabulary)
-        fuse_projections(self._model)
+        self._vision = source.vision(self._model)
+        fuse_projections(self._model.get_decoder())
         _, kv_heads, head_dim = head_layout(self._model.config.get_text_config())
         self.caches: list[Tensor] = []
         for block in blocks_of(self._model):
@@ -61,15 +64,30 @@ class CachedModel:
             pages = np.concatenate([prefix.pages.repeat(page_tokens)[: len(prefix.ids)] for prefix in prefixes])
             segments = Segments(lengths, none, none, self._device)
             attend = Prefill(segments, moved(torch.from_numpy(pages).long()), moved(positions % page_tokens))
-            decode(self._model, moved(ids[None]), moved(positions[None]), attend)
+            decode(
+                self._model, moved(ids[None]), moved(positions[None]), attend, self._images(prefixes, ids, positions)
+            )
         if admission.copies:
             sources, targets = moved(torch.tensor(admission.copies)).T
             for cache in self.caches:
                 cache[:, targets] = cache[:, sources]
 
-    def next_logits(self, tokens: Tensor, lengths: Tensor, table: Tensor) -> Tensor:
+    def _images(self, prefixes: list[Prefix], ids: Tensor, positions: Tensor) -> Images | None:
+        ends = itertools.accumulate(len(prefix.ids) for prefix in prefixes)
+        pictured = {prefix: end for prefix, end in zip(prefixes, ends, strict=True) if prefix.pictures}
+        if not pictured or not self._vision:
+            return None
+        places = [(end - len(prefix.ids), end, prefix.pictures) for prefix, end in pictured.items()]
+        images = Images(self._vision, ids, positions, places, slice(0, len(ids)), self._device)
+        for prefix, shift in zip(pictured, images.shifts, strict=True):
+            prefix.shift = shift
+        return images
+
+    def next_logits(self, tokens: Tensor, lengths: Tensor, shifts: Tensor, table: Tensor) -> Tensor:
         """The output layer's raw result after one more token per row."""
         positions = lengths.clamp(max=self._last_position)  # a row runs on to the end of the round in which it ends
+        if self._vision:
+            positions = positions + shifts
         hidden = decode(self._model, tokens[None], positions[None], Decode(table, lengths))
         layer = self._model.get_output_embeddings()
         return self.rule.project(hidden, layer.weight, layer.bias)

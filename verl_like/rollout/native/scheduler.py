@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from verl_like.pictures import Picture
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.engine import Completion, Request
 from verl_like.rollout.native.pages import SCRATCH, Pages
@@ -17,6 +18,7 @@ SLOT = np.dtype(
     [
         ("token", np.int64),
         ("length", np.int64),  # tokens in the cache
+        ("shift", np.int64),  # of its positions, which images can leave behind its length
         ("seed", np.int64),
         ("top_k", np.int64),
         ("temperature", np.float32),
@@ -38,10 +40,12 @@ class Waiting:
     log_probs: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Prefix:
     ids: np.ndarray
     pages: np.ndarray
+    pictures: tuple[Picture, ...]
+    shift: int = 0  # known after the prefill
 
 
 @dataclass
@@ -50,6 +54,7 @@ class Admission:
 
     prefills: list[Prefix] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # from page, to page
+    pictured: dict[int, Prefix] = field(default_factory=dict)  # the slots that need their prefix's shift
 
 
 class Scheduler:
@@ -93,7 +98,8 @@ class Scheduler:
         while self._waiting and self._free_slots:
             waiting = self._waiting[0]
             ids = np.concatenate([waiting.request.prompt_ids, waiting.token_ids])
-            if self._prefix and not np.array_equal(self._prefix.ids, ids[:-1]):
+            pictures = waiting.request.images.pictures if waiting.request.images else ()
+            if self._prefix and not (np.array_equal(self._prefix.ids, ids[:-1]) and self._prefix.pictures == pictures):
                 finished.append(self._prefix)
                 self._prefix = None
             shared = (len(ids) - 1) // self._page_tokens
@@ -107,13 +113,15 @@ class Scheduler:
                 if tokens and tokens + len(ids) > self._plan.prefill_tokens:
                     break
                 tokens += len(ids)
-                self._prefix = Prefix(ids[:-1], self._pages.take(fresh))
+                self._prefix = Prefix(ids[:-1], self._pages.take(fresh), pictures)
                 admission.prefills += [self._prefix] * (len(ids) > 1)
             pages = np.concatenate([self._prefix.pages[:shared], self._pages.take(own)])
             self._pages.share(pages[:shared])
             if shared < len(self._prefix.pages):  # each response continues the last page in a copy of its own
                 admission.copies.append((int(self._prefix.pages[shared]), int(pages[shared])))
-            self._occupy(self._waiting.popleft(), ids, pages)
+            slot = self._occupy(self._waiting.popleft(), ids, pages)
+            if pictures:
+                admission.pictured[slot] = self._prefix
         for prefix in finished:  # not sooner, or a prefill could overwrite a page before it is copied
             self._pages.release(prefix.pages)
         if not self._waiting:
@@ -168,14 +176,15 @@ class Scheduler:
         needed = -(-(self.slots["length"][running] + steps) // self._page_tokens)
         return np.maximum(needed - self.slots["pages"][running], 0)
 
-    def _occupy(self, waiting: Waiting, ids: np.ndarray, pages: np.ndarray) -> None:
+    def _occupy(self, waiting: Waiting, ids: np.ndarray, pages: np.ndarray) -> int:
         slot, request, made = self._free_slots.pop(), waiting.request, len(waiting.token_ids)
         sampling, limit = request.sampling, min(request.max_tokens, self._plan.max_length - len(request.prompt_ids))
         settings = request.seed, sampling.top_k, sampling.temperature, sampling.top_p, not sampling.ignore_eos
-        self.slots[slot] = (ids[-1], len(ids) - 1, *settings, made, limit, len(pages))
+        self.slots[slot] = (ids[-1], len(ids) - 1, 0, *settings, made, limit, len(pages))
         self.table[slot, : len(pages)] = pages
         self._token_ids[slot, :made], self._log_probs[slot, :made] = waiting.token_ids, waiting.log_probs
         self._requests[slot] = request
+        return slot
 
     def _vacate(self, slot: int) -> tuple[Request, np.ndarray, np.ndarray]:
         made, held = self.slots["made"][slot], self.table[slot, : self.slots["pages"][slot]]

@@ -1,0 +1,3 @@
+interaction:
+  - name: gsm8k
+    class_name: verl_like.agents.gsm8k.Gsm8kInteraction

@@ -1,0 +1,1 @@
+"""Episodes of several turns, with tools and simulated users, on top of the engine interface."""

@@ -1,0 +1,79 @@
+"""The interface of agent loops, under verl's names. A loop object serves one episode."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+REGISTERED: dict[str, type["AgentLoopBase"]] = {}
+
+
+class AgentLoopOutput(BaseModel):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    prompt_ids: list[int]
+    response_ids: list[int]
+    response_mask: list[int]
+    """1 on the tokens that the model sampled."""
+    response_logprobs: list[float] | None = None
+    multi_modal_data: dict[str, Any] | None = None
+    """Not read: the images are those of the row."""
+    reward_score: float | None = None
+    """If set, the reward function is not called."""
+    num_turns: int = 0
+    metrics: Any = None
+    extra_fields: dict[str, Any] = {}
+    """They join `extra_info` for the reward function."""
+
+
+class TokenOutput(list[int]):
+    """One generation. It is also the list of its ids, as in verl 0.5."""
+
+    def __init__(self, token_ids: list[int], log_probs: list[float] | None, stop_reason: str) -> None:
+        super().__init__(token_ids)
+        self.token_ids, self.log_probs, self.stop_reason = token_ids, log_probs, stop_reason
+
+
+class AgentLoopBase:
+    """`server_manager.generate(request_id, prompt_ids=, sampling_params=)` gives a `TokenOutput`."""
+
+    def __init__(
+        self, trainer_config: Any, server_manager: Any, tokenizer: Any, processor: Any = None, **keywords: Any
+    ) -> None:
+        self.config, self.rollout_config = trainer_config.config, trainer_config.config.actor_rollout_ref.rollout
+        self.server_manager, self.tokenizer, self.processor = server_manager, tokenizer, processor
+        self.loop = asyncio.get_running_loop()
+
+    @classmethod
+    def init_class(cls, config: Any, tokenizer: Any, processor: Any = None, **keywords: Any) -> None:
+        """Once in each process, before the first episode."""
+
+    async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentLoopOutput:
+        """`row` has the row's columns, with the messages in `raw_prompt`."""
+        raise NotImplementedError
+
+    async def apply_chat_template(self, messages: list[dict[str, Any]], tools: Any = None, **unused: Any) -> list[int]:
+        return self.server_manager.prompt_ids(messages, tools)
+
+
+def register(name: str) -> Callable[[type[AgentLoopBase]], type[AgentLoopBase]]:
+    def add(kind: type[AgentLoopBase]) -> type[AgentLoopBase]:
+        REGISTERED[name] = kind
+        return kind
+
+    return add
+
+
+def rollout_trace_op(function: Any) -> Any:
+    """verl's tracing mark, which has no effect here."""
+    return function
+
+
+@contextmanager
+def simple_timer(name: str, totals: MutableMapping[str, float]) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    totals[name] = totals.get(name, 0.0) + time.perf_counter() - start

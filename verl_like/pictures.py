@@ -1,0 +1,45 @@
+"""Images as they travel: encoded, and decoded only where they are used."""
+
+import io
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Picture:
+    source: bytes | Path
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+
+    def loaded(self) -> "Picture":
+        """With the file's content, so that other machines need not see the file."""
+        return replace(self, source=self.source.read_bytes()) if isinstance(self.source, Path) else self
+
+    def open(self) -> Any:
+        """An upright RGB image within the limits. What was transparent is white."""
+        from PIL import Image, ImageOps
+
+        with Image.open(self.source if isinstance(self.source, Path) else io.BytesIO(self.source)) as stored:
+            image = ImageOps.exif_transpose(stored)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        pixels = image.width * image.height
+        wanted = min(max(pixels, self.min_pixels or 0), self.max_pixels or math.inf)
+        if wanted == pixels:
+            return image.convert("RGB")
+        width, height = (max(1, int(side * math.sqrt(wanted / pixels))) for side in image.size)
+        return image.convert("RGB").resize((width, height))
+
+
+@dataclass(frozen=True, eq=False)
+class PromptImages:
+    """The images of a prompt. In its ids, each has grown from one placeholder to as many tokens as it needs."""
+
+    pictures: tuple[Picture, ...]
+    collapsed_ids: list[int]  # the prompt with one placeholder each
+    length: int  # of the grown prompt
+
+    def loaded(self) -> "PromptImages":
+        return replace(self, pictures=tuple(picture.loaded() for picture in self.pictures))

@@ -1,0 +1,115 @@
+"""Supervised fine-tuning on the actor's code: the plain policy gradient, with an advantage of 1 on every token."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from verl_like.algorithms.mini_batches import weighted
+from verl_like.batch import Batch
+from verl_like.config import Config
+from verl_like.config.sft import SftConfig
+from verl_like.controller import ResourcePool, WorkerGroup
+from verl_like.data.examples import Example, Examples
+from verl_like.data.order import Order, Position
+from verl_like.planning.plan import Hardware, Plan
+from verl_like.planning.planner import make_plan
+from verl_like.tracking.timings import Timings
+from verl_like.tracking.trackers import Tracker
+from verl_like.trainer.inputs import check_length, count_steps, policy_and_tokenizer
+from verl_like.trainer.job import Progress
+from verl_like.trainer.updates import Updates
+from verl_like.workers.actor import ActorWorker
+
+NEVER = 2**62  # as a frequency, this leaves only the last step
+VALIDATED_AT_ONCE = 1024
+
+
+class SftJob:
+    last_position: Position | None = None
+
+    def __init__(self, config: SftConfig) -> None:
+        policy, tokenizer = policy_and_tokenizer(config)
+        # Nothing is sampled, so the loss runs over all logits, as in transformers.
+        self.sources, self.shapes = {"actor": policy}, {"actor": policy.shape(2**31)}
+        self.train = None if config.trainer.val_only else Examples(config.data, tokenizer, "train")
+        self.val = Examples(config.data, tokenizer, "val") if config.data.val_files else None
+        rows, size = len(self.train or ()), config.data.train_batch_size
+        self.total_steps = count_steps(config, rows, size) if self.train else 0
+        self.longest = max(examples.longest for examples in (self.train, self.val) if examples)
+        check_length(policy, self.longest, "Lower data.max_length")
+
+        def every(steps: int | str) -> int:
+            return max(1, rows // size) if isinstance(steps, str) else steps if steps > 0 else NEVER
+
+        trainer = config.trainer
+        frequencies = {"save_freq": every(trainer.save_freq), "test_freq": every(trainer.test_freq) if self.val else -1}
+        self.config: Config = config.model_copy(update={"trainer": trainer.model_copy(update=frequencies)})
+
+    def describe(self) -> str:
+        return (
+            f"Data: {len(self.train or ())} training rows, {len(self.val or ())} validation rows, the longest of "
+            f"{self.longest} tokens.\n"
+            f"Steps: {self.total_steps}, each one update of {self.config.data.train_batch_size} rows."
+        )
+
+    def plan(self, hardware: Hardware) -> Plan:
+        return make_plan(self.config, hardware, self.shapes, self.longest, generates=False)
+
+    def start(self, pool: ResourcePool, plan: Plan) -> "SftTrainer":
+        model = self.sources["actor"], plan.models["actor"], self.config.actor, self.shapes["actor"].vocabulary, 1.0
+        return SftTrainer(self, plan, {"actor": WorkerGroup(pool, "actor", ActorWorker, *model)})
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+
+@dataclass
+class SftTrainer:
+    job: SftJob
+    plan: Plan
+    learners: dict[str, WorkerGroup]
+
+    def step(self, progress: Progress, timed: Timings) -> tuple[Progress, dict[str, float]]:
+        job, config, data = self.job, self.job.config, self.job.train
+        assert data is not None
+        order = Order(len(data), config.data.order_seed, config.data.shuffle)
+        rows, position = order.take(progress.position, config.data.train_batch_size)
+        batch = batch_of([data[row] for row in rows])
+        updates = Updates(config, self.plan, job.shapes, progress, job.total_steps, timed)
+        updates.run(
+            "actor", self.learners["actor"], [weighted(batch.with_tokens(advantages=batch.mask.float()), config.actor)]
+        )
+
+        found, lr = updates.metrics, updates.metrics["actor/lr"]
+        metrics = {
+            "train/loss": found.get("actor/pg_loss", math.nan),
+            "train/grad_norm": found.get("actor/grad_norm", math.nan),
+            "train/lr": lr,
+            "train/lr(1e-3)": lr * 1e3,
+            "perf/total_num_tokens": batch.num_tokens + len(batch.prompt_ids),
+        }
+        after = replace(progress, step=progress.step + 1, position=position, skipped_updates=updates.skipped_in_a_row)
+        return after, metrics | {name: value for name, value in found.items() if name.startswith("perf/")}
+
+    def validate(self, step: int, tracker: Tracker) -> dict[str, float]:
+        """The mean over all trained tokens of the set."""
+        data, size = self.job.val, self.job.config.data.val_batch_size or VALIDATED_AT_ONCE
+        assert data is not None
+        total, tokens = 0.0, 0
+        for start in range(0, len(data), size):
+            batch = batch_of([data[row] for row in range(start, min(start + size, len(data)))])
+            total -= float(self.learners["actor"].log_probs(batch).tokens["log_probs"].double().sum())
+            tokens += int(batch.mask.sum())
+        return {"val/loss": total / tokens}
+
+
+def batch_of(examples: Sequence[Example]) -> Batch:
+    """What comes before an example's first trained token is its prompt."""
+    cut = [(example, int(example.mask.argmax())) for example in examples]
+    batch = Batch.from_lists([e.ids[:start] for e, start in cut], range(len(cut)), [e.ids[start:] for e, start in cut])
+    mask = torch.from_numpy(np.concatenate([example.mask[start:] for example, start in cut]))
+    pictures = [tuple(picture.loaded() for picture in example.pictures) for example in examples]
+    return batch.with_tokens(mask=mask).with_pictures(pictures)
