@@ -33,21 +33,27 @@ def shared_pools(cluster):
     pools = {}
     with contextlib.ExitStack() as stack:
 
-        def get(ranks):
-            if ranks not in pools:
-                pools[ranks] = stack.enter_context(
-                    ResourcePool("cpu", 1, ranks, {"OMP_NUM_THREADS": "1"}, stall_timeout=120)
-                )
-            return pools[ranks]
+        def get(ranks, vllm=0):
+            """vLLM changes its process for good, so each tensor-parallel size of it, `vllm`, has its own ranks."""
+            if (ranks, vllm) not in pools:
+                made = ResourcePool("cpu", 1, ranks, {"OMP_NUM_THREADS": "1"}, stall_timeout=180)
+                pools[ranks, vllm] = stack.enter_context(made)
+            return pools[ranks, vllm]
 
         yield get
 
 
 @pytest.fixture
-def pool(shared_pools):
-    """`pool(ranks)`. The roles that a test makes are removed after it."""
+def pool(request, shared_pools):
+    """`pool(ranks, vllm=0)`. The roles that a test makes are removed after it."""
     with contextlib.ExitStack() as stack:
-        yield lambda ranks: stack.enter_context(shared_pools(ranks).borrowed())
+
+        def get(ranks, vllm=0):
+            if vllm:
+                request.getfixturevalue("needs_vllm")
+            return stack.enter_context(shared_pools(ranks, vllm).borrowed())
+
+        yield get
 
 
 @pytest.fixture

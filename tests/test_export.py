@@ -68,6 +68,7 @@ def test_a_critic_exports_and_the_declared_type_is_the_tensors(pool, tmp_path):
     } == {"BF16"}
 
 
+@pytest.mark.slow
 def test_vllm_loads_an_export_with_the_trainers_log_probs(needs_vllm, pool, tmp_path):
     from verl_like.controller import ResourcePool
 

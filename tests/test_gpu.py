@@ -9,6 +9,7 @@ from support.batches import assert_equal, plain_update, random_batch, relative_e
 from support.engines import TRUNCATIONS, generate, log_prob_gaps, make_requests, native_engine, tokens_of
 from support.kernels import check_fused_draw, check_split_kv
 from support.models import FAMILIES, tiny
+from support.quantized import assert_scales_are_fresh, scale_blocks
 from support.workers import inside, start_actor, start_rollout
 from verl_like.controller import ResourcePool
 from verl_like.models import attention
@@ -133,3 +134,31 @@ def test_the_engine_follows_large_weight_changes_through_sleep(gpu, name):
 
             assert inside(gpu, freed_by_sleep)[0] >= 2**28
         assert (seen[0] == seen[2]).mean() > 0.9
+
+
+@pytest.mark.parametrize("quantization", ["fp8", "int8"])
+def test_8_bit_weights_are_fresh_after_each_sync_and_memory_stays_flat(gpu, quantization):
+    folder = tiny(hidden_size=1024, intermediate_size=4096, num_hidden_layers=8, initializer_range=0.02)
+    layer_bytes = 2 * 3 * 1024 * 4096
+
+    def memory(rank):
+        found = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return found
+
+    with gpu.borrowed():
+        start_actor(gpu, folder)
+        options = {"dtype": "bfloat16", "graphs": True, "max_requests": 16, "cache_bytes": 2**28}
+        rollout = start_rollout(gpu, name="vllm", quantization=quantization, **options)
+        assert_scales_are_fresh(gpu, rollout)
+        steady = inside(gpu, memory)[0][0]
+        for _ in range(10):
+            inside(gpu, scale_blocks(1))
+            rollout.sync()
+            now, peak = inside(gpu, memory)[0]
+            assert now <= steady
+            assert peak - steady < 3 * layer_bytes
+        requests = make_requests([70, 5], 4, 40, Sampling(ignore_eos=True))
+        gaps = log_prob_gaps(folder, requests, generate(rollout, requests))
+        print(f"{quantization}: log-probs within {gaps.mean():.4f} (mean) of float32")
+        assert gaps.mean() < 0.1

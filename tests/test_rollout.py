@@ -8,7 +8,6 @@ from support import engines
 from support.engines import generate, log_prob_gaps, make_requests, tokens_of
 from support.models import EOS, STOP, VOCABULARY, tiny
 from support.workers import inside, start_actor, start_rollout
-from verl_like.controller import ResourcePool
 from verl_like.rollout.engine import Sampling
 
 SETUPS = {
@@ -20,8 +19,8 @@ SETUPS = {
 
 
 @pytest.fixture(scope="module")
-def running():
-    """vLLM changes its process for good, so each setup gets two ranks of its own."""
+def running(shared_pools):
+    """One setup at a time."""
     with contextlib.ExitStack() as stack:
         current = {}
 
@@ -30,7 +29,7 @@ def running():
                 stack.close()
                 current.clear()
                 name, family, tensor_parallel = SETUPS[setup]
-                ranks = stack.enter_context(ResourcePool("cpu", 1, 2))
+                ranks = stack.enter_context(shared_pools(2, tensor_parallel * (name == "vllm")).borrowed())
                 actor = start_actor(ranks, tiny(family))
                 current[setup] = (
                     ranks,

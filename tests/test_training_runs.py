@@ -8,7 +8,6 @@ import statistics
 import pytest
 
 from support.runs import column, toy_settings, train
-from verl_like.controller import ResourcePool
 from verl_like.errors import RunError
 
 GRPO = {"A.actor.use_kl_loss": True, "A.actor.ppo_mini_batch_size": 2, "A.actor.entropy_coeff": 0.01}
@@ -60,12 +59,10 @@ def test_the_policy_learns_the_toy_task(pool, tmp_path, estimator):
 
 
 @pytest.mark.parametrize("engine", ["native", "vllm"])
-def test_validating_in_mid_run_with_everything_sharded_changes_nothing(request, pool, tmp_path, engine):
+def test_validating_in_mid_run_with_everything_sharded_changes_nothing(pool, tmp_path, engine):
     settings = GRPO | VALIDATING | {"A.rollout.name": engine}
     if engine == "vllm":
-        request.getfixturevalue("needs_vllm")
-        with ResourcePool("cpu", 1, 2) as ranks:
-            steps = train(ranks, toy_settings(tmp_path, settings))
+        steps = train(pool(2, vllm=1), toy_settings(tmp_path, settings))
     else:
         steps = train(pool(2), toy_settings(tmp_path, settings))
         plain = train(pool(1), toy_settings(tmp_path, GRPO))

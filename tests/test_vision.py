@@ -14,7 +14,7 @@ from PIL import Image
 from support.batches import FULL_LOSS, assert_equal, plain_update, whole
 from support.engines import generate
 from support.models import EOS, VOCABULARY, tiny
-from support.runs import column, ranks_for, read_rows, toy_rows, toy_settings, train, write_rows
+from support.runs import column, read_rows, toy_rows, toy_settings, train, write_rows
 from support.vision import FAMILIES, pictured_rows, png, prompts_of, tiny_vlm
 from support.workers import inside, start_actor, start_rollout
 from verl_like.batch import Batch
@@ -106,16 +106,14 @@ def test_a_rank_with_only_text_keeps_step_and_an_image_is_encoded_once_for_its_g
         *(pytest.param("vllm", f, marks=pytest.mark.slow) for f in FAMILIES),
     ],
 )
-def test_the_engines_see_what_the_trainer_sees_after_each_sync(request, pool, tmp_path, engine, family):
-    if engine == "vllm":
-        request.getfixturevalue("needs_vllm")
+def test_the_engines_see_what_the_trainer_sees_after_each_sync(pool, tmp_path, engine, family):
     prompts = loaded_prompts(tiny_vlm(family), tmp_path, (1, 0, 2, 1))
     prompts.append(
         prompts_of(tiny_vlm(family), tmp_path, [pictured_rows(tmp_path, (1, 0, 2, 1))[3] | {"images": ["0-0.png"]}])[0]
     )
     assert np.array_equal(prompts[3].ids, prompts[4].ids)  # with another image
     requests = [Request(i, prompts[i // 2].ids, 20, Sampling(), i, True, prompts[i // 2].images) for i in range(10)]
-    with ranks_for(pool, {"actor_rollout_ref.rollout.name": engine}, 1) as ranks:
+    with pool(2, vllm=int(engine == "vllm")).borrowed() as ranks:
         actor = start_actor(ranks, tiny_vlm(family))
         rollout = start_rollout(ranks, name=engine, most_images=2, sleep=True, max_length=128, cache_tokens=256)
         for seed in (0, 1):

@@ -17,7 +17,6 @@ from support.models import tiny
 from verl_like.config import load_config
 from verl_like.config.keys import expand
 from verl_like.config.sft import load_sft_config
-from verl_like.controller import ResourcePool
 from verl_like.trainer import ppo_job
 from verl_like.trainer.run import run
 from verl_like.trainer.sft import SftJob
@@ -91,13 +90,6 @@ def read_rows(path):
     return [json.loads(line) for line in Path(path).read_text().split("\n") if line]
 
 
-def ranks_for(pool, settings, count):
-    """vLLM changes its process for good, so it gets ranks of its own."""
-    if settings.get("actor_rollout_ref.rollout.name") == "vllm":
-        return ResourcePool("cpu", 1, count, {"OMP_NUM_THREADS": "1"})
-    return contextlib.nullcontext(pool(count))
-
-
 def column(steps, name):
     return [metrics[name] for metrics in steps.values() if name in metrics]
 
@@ -162,14 +154,23 @@ class Command:
         self.wait_until(lambda: text in self.output)
 
     def status(self, seconds=300):
-        """The exit status. Nothing that it started may stay behind."""
+        """The exit status. Nothing that it started may stay behind.
+
+        After a SIGKILL, Ray's two agents try for a minute to report it to their head, and then end.
+        """
         self.family()
         status = self.process.wait(seconds)
         deadline = time.monotonic() + 30
-        while left := self.family():
-            assert time.monotonic() < deadline, [process.name() for process in left]
+        while left := [p for p in self.family() if not (status == -signal.SIGKILL and _name(p).endswith("Agent"))]:
+            assert time.monotonic() < deadline, list(map(_name, left))
             time.sleep(0.05)
         return status
+
+
+def _name(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.name()
+    return ""
 
 
 def _lives(process):

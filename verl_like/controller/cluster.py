@@ -26,7 +26,6 @@ EMBEDDED = {
     "RAY_worker_niceness": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
-    "RAY_gcs_rpc_server_reconnect_timeout_s": "8",  # after a SIGKILL, Ray's agents would wait a minute for their head
 }
 OBJECT_STORE_BYTES = 2 * 2**30  # batches are small, and larger ones spill
 

@@ -1,0 +1,41 @@
+"""Our INT8 method in the real vLLM, with the GPU kernel's own weight layout. Only its matrix product is replaced."""
+
+import torch
+
+from support.engines import generate, log_prob_gaps, make_requests
+from support.models import tiny
+from support.quantized import assert_scales_are_fresh
+from support.workers import inside, start_actor, start_rollout
+from verl_like.rollout.engine import Sampling
+
+
+def use_the_gpu_layout(rank):
+    from verl_like.rollout.vllm_engine import _prepare_process
+
+    _prepare_process(on_gpu=False)
+    from vllm.model_executor.kernels.linear import CutlassInt8ScaledMMLinearKernel, Int8ScaledMMLinearLayerConfig
+
+    from verl_like.rollout import vllm_int8
+
+    class OnCpu(CutlassInt8ScaledMMLinearKernel):
+        is_supported = classmethod(lambda *_: (True, None))
+
+        def apply_weights(self, layer, x, bias=None):
+            weight, scales, *unused = self._get_layer_params(layer)
+            assert (weight.dtype, weight.stride(0), unused) == (torch.int8, 1, [None] * 3)
+            values, own_scales = vllm_int8.quantized(x)
+            return (values.float() @ weight.float()) * own_scales * scales.T + (0 if bias is None else bias)
+
+    names = ["weight", "weight_scale", "input_scale", "input_zero_point", "azp_adj"]
+    vllm_int8.init_int8_linear_kernel = lambda module_name, **kind: OnCpu(Int8ScaledMMLinearLayerConfig(**kind), names)
+
+
+def test_every_sync_quantizes_afresh_into_the_same_buffers(pool):
+    ranks, requests = pool(2, vllm=2), make_requests(sampling=Sampling())
+    inside(ranks, use_the_gpu_layout)
+    actor = start_actor(ranks, tiny())
+    rollout = start_rollout(ranks, name="vllm", quantization="int8", tensor_parallel=2)
+    assert_scales_are_fresh(ranks, rollout)
+    for seed in (0, 1):
+        actor.become(tiny(seed=seed))
+        assert 1e-4 < log_prob_gaps(tiny(seed=seed), requests, generate(rollout, requests)).mean() < 0.03

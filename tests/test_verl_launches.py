@@ -1,0 +1,123 @@
+"""Real launches of verl, from the folder that VERL_REFERENCE names: `launches/*.txt` and the census `keys.tsv`.
+
+A launch has one override a line, under a comment that says where it is from.
+"""
+
+import csv
+import os
+import re
+from pathlib import Path
+
+import pytest
+import transformers
+
+from support.agents import gsm8k_rows, tool_file
+from support.models import tiny, tiny_caller, write_tokenizer
+from support.runs import column, toy_rows, train, write_rows
+from support.vision import pictured_rows, tiny_vlm
+from verl_like.config import load_config
+from verl_like.errors import InputError
+from verl_like.trainer.cli import parse_settings
+
+if not os.environ.get("VERL_REFERENCE"):
+    pytest.skip("VERL_REFERENCE is not set", allow_module_level=True)
+
+A = "actor_rollout_ref"
+REFERENCE = Path(os.environ["VERL_REFERENCE"])
+LAUNCHES = sorted(path.stem for path in REFERENCE.glob("launches/*.txt"))
+STAND_IN = """
+from verl.utils.dataset import RLHFDataset
+
+class CustomRLHFDataset(RLHFDataset):
+    pass
+
+def compute_score(solution_str, **rest):
+    score = sum(solution_str.encode()) % 5
+    return {"score": score, "acc": score, "accuracy_reward": score, "format_reward": len(solution_str)}
+
+char_count_reward_function = _score_one = compute_score
+"""
+
+
+def arguments_of(name):
+    origin, *overrides = (REFERENCE / f"launches/{name}.txt").read_text().splitlines()
+    return [*re.findall(r"--config-name=\w+", origin), *overrides]
+
+
+def scaled_down(name, folder):
+    """Another model, data, sizes and paths, and stand-ins for the files that the launch names."""
+    config = load_config(parse_settings(arguments_of(name)))
+    vision, agents = "VL" in config.actor_rollout_ref.model.path, config.rollout.multi_turn
+    model = tiny_vlm() if vision else tiny_caller() if agents.on else tiny()
+    rows = write_rows(
+        folder / "rows.jsonl",
+        gsm8k_rows(pictured_rows(folder, column=config.data.image_key) if vision else toy_rows(8)),
+    )
+    (folder / "user.py").write_text(STAND_IN)
+    prompts = min(config.data.train_batch_size, 2)
+    changes = f"""
+        {A}.model.path={model} critic.model.path={model} data.train_files={rows} data.val_files={rows}
+        data.train_batch_size={prompts} data.gen_batch_size={2 * prompts} {A}.actor.ppo_mini_batch_size=1
+        data.max_prompt_length=400 data.max_response_length={90 if agents.on else 8} data.val_max_samples=2
+        {A}.rollout.n={min(config.rollout.n, 4)} {A}.rollout.val_kwargs.n={min(config.rollout.val_kwargs.n, 2)}
+        reward.custom_reward_function.path={folder}/user.py trainer.default_local_dir={folder}/run
+        trainer.nnodes=1 trainer.total_training_steps=2 trainer.logger=console
+    """.split()
+    if config.data.custom_cls.path:
+        changes.append(f"data.custom_cls.path={folder}/user.py")
+    if agents.tool_config_path:
+        changes.append(
+            f"{A}.rollout.multi_turn.tool_config_path={tool_file(folder, 'verl.tools.gsm8k_tool.Gsm8kTool')}"
+        )
+    if agents.interaction_config_path:
+        (folder / "user.yaml").write_text(
+            "interaction:\n- class_name: verl.interactions.gsm8k_interaction.Gsm8kInteraction"
+        )
+        changes.append(f"{A}.rollout.multi_turn.interaction_config_path={folder}/user.yaml")
+    if config.reward.reward_model.enable:
+        transformers.AutoModelForSequenceClassification.from_pretrained(tiny("llama"), num_labels=1).save_pretrained(
+            folder / "judge"
+        )
+        write_tokenizer(folder / "judge")
+        changes.append(f"reward.reward_model.model_path={folder}/judge")
+    return parse_settings([*arguments_of(name), *changes])
+
+
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_a_launch_is_accepted(name):
+    assert load_config(parse_settings([*arguments_of(name), "trainer.dry_run=config"])).trainer.dry_run == "config"
+
+
+def test_every_key_that_three_scripts_set_is_known():
+    with (REFERENCE / "keys.tsv").open() as file:
+        rows = [
+            row
+            for row in csv.DictReader(file, delimiter="\t")
+            if int(row["old_scripts"]) + int(row["new_scripts"]) >= 3
+        ]
+    problems = []
+    for row in rows:
+        try:
+            load_config(parse_settings([f"{A}.model.path=model", f"{row['key']}={row['example']}"]))
+        except InputError as error:
+            problems.append(str(error))
+    assert len(rows) > 200
+    assert [problem for problem in problems if "not a setting" in problem or "it should" in problem] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "count"), [*((name, 2) for name in LAUNCHES), ("v061_multiturn_tool", 1), ("v061_multiturn_tool", 3)]
+)
+def test_a_launch_trains_two_steps(pool, tmp_path, name, count):
+    settings = scaled_down(name, tmp_path)
+    config = load_config(settings)
+    size = 2 if count == 2 <= config.rollout.tensor_model_parallel_size else 1
+    steps = train(
+        pool(count, vllm=size * (config.rollout.name == "vllm" or config.rollout.tensor_model_parallel_size > 1)),
+        settings,
+    )
+    assert len(column(steps, "actor/grad_norm")) == 2
+    assert column(steps, "training/rollout_alarm") == [0, 0]
+    if config.rollout.multi_turn.tool_config_path:
+        assert sum(column(steps, "tools/calc_gsm8k_reward/calls")) > 0
