@@ -56,7 +56,8 @@ def smaller(folder):
     return f"""
         data.train_batch_size=2 data.gen_batch_size=2 data.val_max_samples=2 data.max_response_length=48
         {A}.rollout.n=2
-        {A}.actor.ppo_mini_batch_size=1 {A}.actor.fsdp_config.dtype=float32 custom_reward_function.path={folder}/reward.py
+        {A}.actor.ppo_mini_batch_size=1 {A}.actor.fsdp_config.dtype=float32
+        custom_reward_function.path={folder}/reward.py
         trainer.total_training_steps=2 trainer.val_before_train=false trainer.save_freq=-1 trainer.resume_mode=disable
     """.split()
 
