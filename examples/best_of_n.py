@@ -25,7 +25,6 @@ SETTINGS = {"algorithm.adv_estimator": "grpo", "actor_rollout_ref.actor.policy_l
 
 class BestOfN(PpoTrainer):
     def step(self, progress: Progress, timed: Timings) -> tuple[Progress, dict[str, float]]:
-        updates = self.updates(progress, timed)
         samples, progress, metrics = self.sample(progress, timed)
         scored = [sample for sample in samples if sample.outcome.score is not None]
         best = [max(group, key=lambda sample: sample.outcome.score) for group in groups_of(scored)]
@@ -35,6 +34,7 @@ class BestOfN(PpoTrainer):
         batch = batch.with_tokens(advantages=batch.mask.float())
 
         self.check_stop()  # until the first update, a pre-emption may drop the step
+        updates = self.updates(progress, timed)
         updates.run("actor", self.roles.actor, mini_batches(batch, self.config.actor, seed=(progress.step,)))
         metrics |= {
             "critic/score/mean": fmean(sample.outcome.score for sample in scored),

@@ -200,7 +200,7 @@ def test_the_length_limit_counts_the_schemas(tmp_path):
     length = len(Stage(tmp_path, rows).prompts[0].ids)
     assert length > 2 * len(Stage(tmp_path, rows, None, enable=True).prompts[0].ids)
     assert len(Stage(tmp_path, rows, data={"max_prompt_length": length, "filter_overlong_prompts": True}).prompts) == 1
-    with pytest.raises(InputError, match=f"line 2: the prompt has {length + 1} tokens"):
+    with pytest.raises(InputError, match=f"line 2: it has {length + 1} tokens"):
         Stage(tmp_path, rows, data={"max_prompt_length": length})
 
 

@@ -10,6 +10,8 @@ from support.engines import TRUNCATIONS, generate, log_prob_gaps, make_requests,
 from support.kernels import check_fused_draw, check_split_kv
 from support.models import FAMILIES, tiny
 from support.quantized import assert_scales_are_fresh, scale_blocks
+from support.runs import column, toy_settings, train, write_rows
+from support.vision import pictured_rows, tiny_vlm
 from support.workers import inside, start_actor, start_rollout
 from verl_like.controller import ResourcePool
 from verl_like.models import attention
@@ -162,3 +164,19 @@ def test_8_bit_weights_are_fresh_after_each_sync_and_memory_stays_flat(gpu, quan
         gaps = log_prob_gaps(folder, requests, generate(rollout, requests))
         print(f"{quantization}: log-probs within {gaps.mean():.4f} (mean) of float32")
         assert gaps.mean() < 0.1
+
+
+@pytest.mark.parametrize("name", ["native", "vllm"])
+@pytest.mark.parametrize(
+    "frozen", [{"A.model.lora_rank": 4}, {"A.actor.freeze_vision_tower": True}], ids=["lora", "tower"]
+)
+def test_what_is_not_trained_also_comes_back_after_sleep(gpu, tmp_path, name, frozen):
+    changes = {
+        "A.model.path": str(tiny_vlm()),
+        "A.actor": {"fsdp_config": {"dtype": "bfloat16"}, "optim": {"lr": 1e-2}, "use_kl_loss": True},
+        "A.rollout": {"name": name, "free_cache_engine": True, "calculate_log_probs": True},
+        "data": {"train_files": write_rows(tmp_path / "rows.jsonl", pictured_rows(tmp_path)), "max_prompt_length": 64},
+        "trainer": {"device": "cuda", "total_training_steps": 3},
+    }
+    steps = train(gpu, toy_settings(tmp_path, changes | frozen))
+    assert max(column(steps, "training/rollout_log_probs_diff_mean")) < 0.02

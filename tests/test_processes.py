@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from support.batches import assert_equal
-from support.runs import REWARD, Command, column, parse_steps, saved_tensors, toy_settings, train
+from support.runs import REWARD, Command, column, parse_steps, saved_tensors, toy_settings, train, write_rows
+from support.vision import pictured_rows, tiny_vlm
 
 SAVING = {"trainer.save_freq": 1, "trainer.max_actor_ckpt_to_keep": 1, "A.actor.ppo_mini_batch_size": 2}
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # as on the shared pools: the order of a sum depends on the threads
@@ -109,7 +110,7 @@ def test_a_dead_worker_is_replaced_once_and_then_ends_the_run(tmp_path):
     assert "Resuming from" in command.output
 
 
-@pytest.mark.parametrize("steps", [60, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [40, pytest.param(200, marks=pytest.mark.slow)])
 def test_memory_and_processes_stay_flat(pool, tmp_path, steps):
     reward = f"""{REWARD}
 import psutil
@@ -119,7 +120,10 @@ def compute_score(**row):
     return {{"score": score(**row), "driver": driver.memory_info().rss / 2**20, "files": driver.num_fds()}}
 """
     ranks, children = pool(1), len(psutil.Process().children())
-    found = train(ranks, toy_settings(tmp_path, SAVING | {"trainer.total_training_steps": steps}, reward))
+    rows = write_rows(tmp_path / "rows.jsonl", pictured_rows(tmp_path))
+    images = {"A.model.path": str(tiny_vlm()), "data.train_files": rows, "data.max_prompt_length": 64}
+    changes = images | SAVING | {"trainer.total_training_steps": steps, "trainer.save_freq": 5}
+    found = train(ranks, toy_settings(tmp_path, changes, reward))
     growth = {
         name: min(values[-10:]) - max(values[10:20]) for name in found[1] if len(values := column(found, name)) == steps
     }

@@ -94,5 +94,10 @@ def test_8_bit_rollout_is_planned_for_a_gpu_and_refused_on_a_cpu(folder, monkeyp
     (arguments,) = commands(folder, "fp8", *smaller(folder), f"{A}.model.path={tiny()}", "trainer.dry_run=true")
     train(None, parse_settings([*arguments, "trainer.device=cuda", "trainer.device_memory_gb=80"]))
     assert "Rollout: vllm in fp8" in messages.text
-    with pytest.raises(InputError, match="vLLM"):
-        train(None, parse_settings([*arguments, "trainer.device=cpu"]))
+    for changes, message in (
+        (["trainer.device=cpu"], "vLLM"),
+        ([f"{A}.model.path={tiny_vlm()}"], "vision models are not supported in 8 bits"),
+        ([f"{A}.model.path={tiny('qwen3_moe')}", f"{A}.rollout.quantization=int8"], "covers only dense layers"),
+    ):
+        with pytest.raises(InputError, match=message):
+            train(None, parse_settings([*arguments, *changes]))

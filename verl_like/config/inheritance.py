@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection
 from typing import Any
 
+from verl_like.config.keys import expand
 from verl_like.config.schema import Config
 from verl_like.errors import InputError
 
@@ -12,6 +13,10 @@ log = logging.getLogger(__name__)
 
 ACTOR, ROLLOUT, CORRECTION = "actor_rollout_ref.actor.", "actor_rollout_ref.rollout.", "algorithm.rollout_correction."
 FLASH_RL = {"bf16": None, "fp8": "fp8", "fp8_vllm": "fp8", "fp8_fast": "fp8", "fp8_vllm_fast": "fp8"}
+READ_BY_WORKERS = expand(
+    "A.{actor.policy_loss.loss_mode,rollout.agent.agent_loop_config_path,"
+    "rollout.multi_turn.{tool_config_path,function_tool_path,interaction_config_path}}"
+)
 
 
 def inherited(config: Config, flat: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
@@ -56,6 +61,9 @@ def inherited(config: Config, flat: dict[str, Any], given: Collection[str]) -> d
         default(ROLLOUT + "quantization", _flash_rl_quantization(flash_rl, config))
     if flat[ROLLOUT + "quantization"] and not config.algorithm.rollout_correction.bypass_mode:
         unless_given(CORRECTION + "rollout_is", "token")
+    for key in READ_BY_WORKERS:  # on a cluster, they have another current folder
+        if flat[key] and "://" not in flat[key] and (key.endswith("path") or ":" in flat[key]):
+            flat[key] = os.path.abspath(os.path.expanduser(flat[key]))
     return flat
 
 

@@ -61,7 +61,7 @@ class Examples(Rows[Example]):
         if not any(mask):
             return True
         start = mask.index(True)
-        if pictures and getattr(self._tokenizer.processor, "image_token_id", None) in ids[start:]:
+        if pictures and self._tokenizer.image_id in ids[start:]:
             raise record.error("images must come before the first turn of the assistant.")
         prompt = with_images(ids[:start], pictures, grown, self._tokenizer)[0]
         example = Example(

@@ -55,25 +55,23 @@ def grown_tokens(
     """For each image, the tokens that take its placeholder's place. This also proves that it can be read."""
     if not pictures:
         return []
-    processor, found = tokenizer.processor, []
-    assert processor is not None
-    if (count := ids.count(processor.image_token_id)) != len(pictures):
+    if (count := ids.count(tokenizer.image_id)) != len(pictures):
         raise record.error(f"the chat template gave {count} placeholder(s) for {len(pictures)} image(s).")
+    found = []
     for number, picture in enumerate(pictures, 1):
         try:
-            encoded = processor(text=[processor.image_token], images=[[picture.open()]], add_special_tokens=False)
+            found.append(tokenizer.image_tokens(picture.open()))
         except Exception as error:  # a decoder may raise anything
             raise record.error(f"image {number} cannot be used: {error}.") from None
-        found.append([int(token) for token in encoded["input_ids"][0]])
     return found
 
 
 def with_images(
     ids: list[int], pictures: tuple[Picture, ...], grown: list[list[int]], tokenizer: Tokenizer
 ) -> tuple[list[int], PromptImages | None]:
-    if not pictures or not tokenizer.processor:
+    if not pictures:
         return ids, None
-    token, each = tokenizer.processor.image_token_id, iter(grown)
+    token, each = tokenizer.image_id, iter(grown)
     whole = [part for found in ids for part in (next(each) if found == token else [found])]
     return whole, PromptImages(pictures, ids, len(whole))
 

@@ -61,7 +61,7 @@ class Prompts(Rows[Prompt]):
         if (cut := self._fitted(record, ids, grown)) is None:
             return
         ids, images = with_images(cut(ids), pictures, grown, self._tokenizer)
-        if images and images.collapsed_ids[-1] == ids[-1] == getattr(self._tokenizer.processor, "image_token_id", None):
+        if images and images.collapsed_ids[-1] == ids[-1] == self._tokenizer.image_id:
             raise record.error("the prompt, as it was cut, ends within an image.")
         source = record.columns.get(self._config.reward_fn_key)
         source = DEFAULT_SOURCE if source in (None, "") else str(source)

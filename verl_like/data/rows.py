@@ -43,10 +43,10 @@ class Rows(Generic[Row]):
             return None
         head = {"left": 0, "middle": room // 2}.get(side, room)
         lost = ids[head : len(ids) - (room - head)] if room > 0 else ids
-        cuts_an_image = grown and getattr(self._tokenizer.processor, "image_token_id", None) in lost
+        cuts_an_image = grown and self._tokenizer.image_id in lost
         if side == "error" or cuts_an_image:
             raise record.error(
-                f"the prompt has {len(ids) + self._limit - room} tokens, and data.{self._limit_key}={self._limit}. "
+                f"it has {len(ids) + self._limit - room} tokens, and data.{self._limit_key}={self._limit}. "
                 "Raise it, or set data.filter_overlong_prompts=true"
                 + (": truncation would cut an image." if side != "error" else " or data.truncation.")
             )

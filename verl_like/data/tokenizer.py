@@ -38,6 +38,8 @@ class Tokenizer:
         if template := chat_template or getattr(self.processor, "chat_template", None):
             self.backend.chat_template = template
         self._template_arguments = template_arguments or {}
+        self.image_id: int = getattr(self.processor, "image_token_id", -1)  # of the placeholder
+        self._image_tokens: dict[tuple[int, int], list[int]] = {}
         self.vocabulary: int = max(self.backend.get_vocab().values()) + 1
         self.stop_ids = _stop_ids(folder, self.backend.eos_token_id)
 
@@ -85,6 +87,14 @@ class Tokenizer:
             raise InputError(f"The chat template cannot show a {replies[0]['role']} message after a turn of the model.")
         rest = rest.removeprefix(self.terminator(rest)).encode(errors="replace").decode()
         return self.backend(rest, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def image_tokens(self, image: Any) -> list[int]:
+        """What an image's placeholder grows to. Only its size matters, and processing it can take half a second."""
+        if image.size not in self._image_tokens:
+            assert self.processor is not None
+            encoded = self.processor(text=[self.processor.image_token], images=[[image]], add_special_tokens=False)
+            self._image_tokens[image.size] = [int(token) for token in encoded["input_ids"][0]]
+        return self._image_tokens[image.size]
 
     def encode(self, texts: Sequence[str], templated: Sequence[bool]) -> list[list[int]]:
         """A template writes its own special tokens. Raw text gets the tokenizer's BOS, unless it starts with one."""

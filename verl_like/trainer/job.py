@@ -11,6 +11,8 @@ from verl_like.models.source import ModelSource
 from verl_like.planning.plan import Hardware, ModelShape, Plan
 from verl_like.tracking.timings import Timings
 from verl_like.tracking.trackers import Tracker
+from verl_like.workers.actor import ActorWorker
+from verl_like.workers.frozen import ReferenceWorker
 
 
 @dataclass(frozen=True)
@@ -53,3 +55,13 @@ class Job(Protocol):
     def start(self, pool: ResourcePool, plan: Plan) -> Trainer: ...
 
     def close(self) -> None: ...
+
+
+def start_actor(
+    pool: ResourcePool, config: Config, source: ModelSource, plan: Plan, vocabulary: int, temperature: float
+) -> WorkerGroup:
+    """One that is only evaluated gets no optimizer."""
+    model, head = (source, plan.models["actor"]), (vocabulary, temperature)
+    if config.trainer.val_only:
+        return WorkerGroup(pool, "actor", ReferenceWorker, *model, *head)
+    return WorkerGroup(pool, "actor", ActorWorker, *model, config.actor, *head)

@@ -47,8 +47,8 @@ def merge(folder: Path, target: Path, dtype: str | None = None, trust_remote_cod
     described = next((path for path in (folder / "huggingface", folder) if (path / "config.json").exists()), None)
     if described is None:
         raise InputError(f"--local_dir: {folder} has no huggingface/config.json.")
-    architectures = json.loads((described / "config.json").read_text()).get("architectures") or [""]
-    values = architectures[0].endswith("ForTokenClassification")
+    recorded = json.loads((described / "config.json").read_text())
+    values = (recorded.get("architectures") or [""])[0].endswith("ForTokenClassification")
     adapter = lora.Lora(path=folder / lora.ADAPTER_FOLDER) if (folder / lora.ADAPTER_FOLDER).exists() else None
     source = ModelSource(str(described.resolve()), "--local_dir", trust_remote_code, values=values, lora=adapter)
     model = source.trainable()
@@ -56,6 +56,8 @@ def merge(folder: Path, target: Path, dtype: str | None = None, trust_remote_cod
     first = next(weights)
     try:
         export.copy_side_files(source, target)
+        # In ours, frozen weights may be narrower than the trained ones, whose type the config records.
+        dtype = dtype or (recorded["dtype"] if (folder / "state").exists() else None)
         stored_type = getattr(torch, dtype) if dtype else first[1].dtype
         export.write_weights(model, itertools.chain([first], weights), stored_type, target)
     except OSError as error:

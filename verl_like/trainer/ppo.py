@@ -52,11 +52,7 @@ class PpoTrainer:
 
     def step(self, progress: Progress, timed: Timings) -> tuple[Progress, dict[str, float]]:
         config, algorithm, roles, step = self.config, self.config.algorithm, self.roles, progress.step + 1
-        seed, correction, updates = (
-            (config.data.order_seed, step),
-            algorithm.rollout_correction,
-            self.updates(progress, timed),
-        )
+        seed, correction = (config.data.order_seed, step), algorithm.rollout_correction
 
         samples, progress, found = self.sample(progress, timed)
         batch = self._batch(samples, step, timed)
@@ -80,6 +76,7 @@ class PpoTrainer:
         for_actor = ActorUpdates(config, roles.actor, trained, old, step)
 
         self.check_stop()  # the last moment at which the step can be dropped
+        updates = self.updates(progress, timed)
         if roles.critic:
             updates.run("critic", roles.critic, mini_batches(trained, config.critic, seed))
         found |= for_actor.run(updates)

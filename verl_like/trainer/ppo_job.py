@@ -21,11 +21,11 @@ from verl_like.rewards.pool import RewardPool
 from verl_like.rewards.scorers import SCORERS, math_verify, scorer_for
 from verl_like.rollout.engine import Sampling
 from verl_like.trainer.inputs import check_length, count_steps, policy_and_tokenizer
+from verl_like.trainer.job import start_actor
 from verl_like.trainer.ppo import PpoTrainer, Roles
 from verl_like.trainer.reward_model import RewardModel
 from verl_like.trainer.sampling import Sampler
 from verl_like.trainer.scoring import Scoring
-from verl_like.workers.actor import ActorWorker
 from verl_like.workers.critic import CriticWorker
 from verl_like.workers.frozen import ReferenceWorker, RewardModelWorker
 from verl_like.workers.rollout import RolloutWorker
@@ -61,7 +61,7 @@ class PpoJob:
         self.longest = min(longest + data.max_response_length, config.rollout.max_model_len or 2**31)
         for source in self.sources.values():
             check_length(source, self.longest, "Lower data.max_response_length")
-        self._check_images()
+        self._check_combinations()
         self.rewards = RewardPool(config.reward, declared_environment(config)) if self._has_function() else None
 
     def _length_of_training(self) -> tuple[int, Position | None]:
@@ -75,7 +75,12 @@ class PpoJob:
             return steps, None
         return steps, Position(config.trainer.total_epochs - 1, len(self.train) // size * size)
 
-    def _check_images(self) -> None:
+    def _check_combinations(self) -> None:
+        bits, key = self.config.rollout.quantization, "actor_rollout_ref.rollout.quantization"
+        if bits and self.tokenizer.processor:
+            raise InputError(f"{key}={bits}: vision models are not supported in 8 bits.")
+        if bits == "int8" and self.shapes["actor"].has_experts:
+            raise InputError(f"{key}=int8 covers only dense layers. For a mixture of experts, use fp8.")
         if not any(prompts.most_images for prompts in self._sets):
             return
         if self._reward_model:
@@ -124,10 +129,7 @@ class PpoJob:
             model.source.weight_files()
             group = WorkerGroup(pool, "reward model", RewardModelWorker, model.source, models["reward model"])
             judge = partial(model.scores, group)
-        if config.trainer.val_only:
-            actor = WorkerGroup(pool, "actor", ReferenceWorker, policy, models["actor"], *head)
-        else:
-            actor = WorkerGroup(pool, "actor", ActorWorker, policy, models["actor"], config.actor, *head)
+        actor = start_actor(pool, config, policy, plan, *head)
         if config.needs_reference_model:
             reference = WorkerGroup(pool, "reference", ReferenceWorker, policy, models["reference"], *head)
         if config.uses_critic:

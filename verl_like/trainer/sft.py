@@ -19,9 +19,8 @@ from verl_like.planning.planner import make_plan
 from verl_like.tracking.timings import Timings
 from verl_like.tracking.trackers import Tracker
 from verl_like.trainer.inputs import check_length, count_steps, policy_and_tokenizer
-from verl_like.trainer.job import Progress
+from verl_like.trainer.job import Progress, start_actor
 from verl_like.trainer.updates import Updates
-from verl_like.workers.actor import ActorWorker
 
 NEVER = 2**62  # as a frequency, this leaves only the last step
 VALIDATED_AT_ONCE = 1024
@@ -59,8 +58,8 @@ class SftJob:
         return make_plan(self.config, hardware, self.shapes, self.longest, generates=False)
 
     def start(self, pool: ResourcePool, plan: Plan) -> "SftTrainer":
-        model = self.sources["actor"], plan.models["actor"], self.config.actor, self.shapes["actor"].vocabulary, 1.0
-        return SftTrainer(self, plan, {"actor": WorkerGroup(pool, "actor", ActorWorker, *model)})
+        actor = start_actor(pool, self.config, self.sources["actor"], plan, self.shapes["actor"].vocabulary, 1.0)
+        return SftTrainer(self, plan, {"actor": actor})
 
     def close(self) -> None:
         """It holds nothing."""
