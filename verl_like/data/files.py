@@ -4,13 +4,14 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from verl_like.data.text_files import Records, csv_records, json_records
+from verl_like.data.text_files import Records, csv_records, folded, json_records
 from verl_like.errors import InputError
 
 MAX_DEPTH = 32
@@ -53,12 +54,13 @@ def read_records(
     name: str, key: str, required: str, known: Collection[str] = (), split: str = "train"
 ) -> Iterator[Record]:
     """`key` is the setting that gave `name`. Columns named like `required` or `known`, in any case, get those names."""
-    spelling = {column.casefold(): column for column in (*known, required)}
+    spelling = {folded(column): column for column in (*known, required)}
+    spelt = lru_cache(1024)(lambda column: spelling.get(folded(column)) or column)
     for file, records in _sources(name, key, required, split):
         for place, columns in records:
             if not isinstance(columns, dict):
                 raise InputError(f"{file}, {place}: a row must be an object, not {type(columns).__name__}.")
-            renamed = {column: spelling.get(column.strip().casefold()) or column for column in columns}
+            renamed = {column: spelt(column) for column in columns}
             record = Record(file, place, {old if new in columns else new: columns[old] for old, new in renamed.items()})
             if record.columns.get(required) is None:
                 present = ", ".join(column for column, value in columns.items() if value is not None)
@@ -85,7 +87,7 @@ def _file_records(path: Path, required: str) -> Records:
     if suffix in (".jsonl", ".ndjson", ".json"):
         return json_records(path)
     if suffix in (".csv", ".tsv"):
-        structured = (required.casefold(), "reward_model", "extra_info", "images", *_CONVERSATION_COLUMNS)
+        structured = (folded(required), "reward_model", "extra_info", "images", *_CONVERSATION_COLUMNS)
         return csv_records(path, required, structured)
     raise InputError(f"{path}: the name must end in .parquet, .jsonl, .json, .csv or .tsv.")
 

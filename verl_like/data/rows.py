@@ -73,11 +73,17 @@ def checked_messages(record: Record, column: str) -> Messages:
     if not isinstance(messages, list) or not messages:
         raise record.error(f"the column {column!r} must be a list of messages or a text, not {messages!r:.60}.")
     for number, message in enumerate(messages, 1):
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str) or not message["role"].strip():
             raise record.error(f"message {number} of the column {column!r} has no role.")
         if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
             raise record.error(f"message {number} of the column {column!r} has no text as its content.")
-    return [message | {"content": message.get("content") or ""} for message in messages]
+    return [message | {"role": _role(message["role"]), "content": message.get("content") or ""} for message in messages]
+
+
+def _role(name: str) -> str:
+    """Templates compare the usual roles as they are, and drop or misprint an `Assistant`."""
+    usual = name.strip().lower()
+    return usual if usual in ("system", "user", "assistant", "tool") else name
 
 
 def checked_text(record: Record, text: str) -> str:

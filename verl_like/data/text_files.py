@@ -7,6 +7,7 @@ import gzip
 import io
 import itertools
 import json
+import re
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -50,8 +51,9 @@ def csv_records(path: Path, required: str, structured: Collection[str]) -> Recor
     csv.field_size_limit(MAX_ROW_BYTES)
     with _opened(path) as file:
         lines = _lines(path, file)
-        skipped, delimiter, header = _find_header(path, lines, required)
-        reader = csv.reader(lines, delimiter=delimiter, strict=True)
+        skipped, separator, header = _find_header(path, lines, required)
+        delimiter = separator[0]
+        reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=separator != delimiter)
         start = skipped + 1
         try:
             for cells in reader:
@@ -64,15 +66,21 @@ def csv_records(path: Path, required: str, structured: Collection[str]) -> Recor
                         f"A cell that holds {delimiter!r} or a line break needs quotes."
                     )
                 row = {name: cell.replace("\r\n", "\n") for name, cell in zip(header, cells, strict=False) if name}
-                yield place, {k: _decoded(cell) if k.casefold() in structured else cell for k, cell in row.items()}
+                yield place, {k: _decoded(cell) if folded(k) in structured else cell for k, cell in row.items()}
         except csv.Error as error:
             raise InputError(f"{path}, line {start}: {error}. Check the quotes in this row.") from None
 
 
+def folded(column: str) -> str:
+    """Equal for `Data Source` and `data_source`."""
+    return re.sub(r"[\s-]+", "_", column.strip().casefold())
+
+
 def _find_header(path: Path, lines: Iterator[str], required: str) -> tuple[int, str, list[str]]:
+    """Its line, its delimiter with the space that follows it there, if one does, and its names."""
     for number, line in enumerate(itertools.islice(lines, TITLE_LINES), 1):
         splits = {mark: [name.strip() for name in next(csv.reader([line], delimiter=mark), [])] for mark in ",;\t|"}
-        naming = [mark for mark, names in splits.items() if required.casefold() in map(str.casefold, names)]
+        naming = [mark for mark, names in splits.items() if folded(required) in map(folded, names)]
         if naming:
             delimiter = max(naming, key=lambda mark: len(splits[mark]))
             header = splits[delimiter]
@@ -80,7 +88,7 @@ def _find_header(path: Path, lines: Iterator[str], required: str) -> tuple[int, 
                 header.pop()
             if repeated := [name for name in header if name and header.count(name) > 1]:
                 raise InputError(f"{path}, line {number}: the header names {repeated[0]!r} twice.")
-            return number, delimiter, header
+            return number, delimiter + " " * (f"{delimiter} " in line), header
     raise InputError(f"{path}: none of the first {TITLE_LINES} lines is a header with the column {required!r}.")
 
 
