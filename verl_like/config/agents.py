@@ -14,8 +14,8 @@ class MultiTurnConfig(Section):
     """A Python file of functions marked with `function_tool`."""
     interaction_config_path: str | None = None
     """A YAML file of simulated users."""
-    format: Literal["hermes"] = "hermes"
-    """How the model writes a call."""
+    format: Literal["hermes", "qwen", "chatml"] = "hermes"
+    """How the model writes a call. The last two are verl 0.4's names for the first."""
     max_assistant_turns: Count | None = None
     """Generations per episode."""
     max_user_turns: Count | None = None

@@ -58,12 +58,14 @@ def _parsed(settings: Mapping[str, Any], dialect: Dialect) -> tuple[Config, dict
             raise InputError(f"{key}={value}: {rule.reason}.")
         if rule:
             unread[rule.reason].append(key)
+        elif value is None and (_is_free_form(name, dialect) or _keys_below(name, dialect)):
+            continue  # as in verl, null leaves a group at its defaults
         elif not _is_field(name, dialect):
             if key not in added or _is_mistaken(key, dialect):
                 raise InputError(_unknown(key, dialect))
             unread[None].append(key)
             kept[key] = value
-        elif value is not None or not _is_free_form(name, dialect):  # as in verl, null empties a free-form group
+        else:
             kept[name], spelt[name] = value, key
     config = _validate(kept, spelt, dialect)
     return _validate(inherited(config, dict(flatten(config.model_dump())), kept.keys()), spelt, dialect), unread
@@ -105,6 +107,10 @@ def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 def _is_free_form(key: str, dialect: Dialect) -> bool:
     field = fields(dialect.schema).get(key)
     return field is not None and get_origin(field.annotation) is dict
+
+
+def _keys_below(group: str, dialect: Dialect) -> list[str]:
+    return [name for name in fields(dialect.schema) if name.startswith(group + ".")]
 
 
 def _is_field(key: str, dialect: Dialect) -> bool:
@@ -159,7 +165,7 @@ def _is_mistaken(key: str, dialect: Dialect) -> bool:
 
 
 def _unknown(key: str, dialect: Dialect) -> str:
-    if below := [name for name in fields(dialect.schema) if covers(dialect.canonical(key), name)]:
+    if below := _keys_below(dialect.canonical(key), dialect):
         return f"{key} is a group of settings; set one of them, such as {below[0]}."
     return f"{key} is not a setting. The nearest one is {_nearest(key, dialect)}."
 

@@ -5,7 +5,7 @@ from typing import Any
 from verl_like.config.keys import OFF, Dialect, Rule
 from verl_like.config.schema import Config
 
-FSDP = "{A.actor.fsdp_config,A.ref.fsdp_config,critic.fsdp}"
+FSDP = "{A.actor.fsdp_config,A.ref.fsdp_config,critic.fsdp,reward.reward_model.fsdp_config}"
 MODEL = "{A.model,critic.model}"
 REWARD_MODEL = "reward.reward_model"
 
@@ -43,6 +43,7 @@ SPELLINGS = {
     "A.nccl_timeout": "trainer.stall_timeout",
     "ray_init": "ray_kwargs.ray_init",
     "trainer.profile_steps": "global_profiler.steps",
+    "trainer.val_generations_to_log_to_wandb": "trainer.log_val_generations",
 }
 
 # Keys that stand for other keys with other values, in the words of docs/settings.md. See `translated`.
@@ -62,7 +63,7 @@ WITHOUT_EFFECT = (
     ),
     Rule("A.actor.use_prefix_grouper", "each prompt is always computed once for its group"),
     Rule(
-        f"{{{{{MODEL},A.actor}}.{{use_fused_kernels,fused_kernel_options,use_liger,tiled_mlp}},"
+        f"{{{{{MODEL},A.actor,{REWARD_MODEL}}}.{{use_fused_kernels,fused_kernel_options,use_liger,tiled_mlp}},"
         f"{{A.actor,A.ref,{FSDP}}}.{{entropy_from_logits_with_chunking,entropy_from_logits_chunk_size,"
         "entropy_checkpointing}}",
         "the head always works in chunks, and blocks are compiled",
@@ -72,7 +73,7 @@ WITHOUT_EFFECT = (
     Rule("{A.ref,A.ref.fsdp_config,critic.fsdp}.use_torch_compile", "the actor's holds for every model"),
     Rule(
         f"{FSDP}.{{use_orig_params,forward_prefetch,wrap_policy,forward_only,grad_offload,turbo_config,"
-        "use_no_sync_for_gradient_accumulation}",
+        "min_num_params,use_no_sync_for_gradient_accumulation}",
         "the planner arranges FSDP2",
     ),
     Rule(
@@ -86,7 +87,8 @@ WITHOUT_EFFECT = (
     ),
     Rule(
         "{{A.actor,A.ref,critic}.rollout_n,{A.actor,critic}.optim.total_training_steps,critic.forward_micro_batch_size,"
-        "critic.model.custom_chat_template,data.{tool_config_path,function_tool_path,image_patch_size}}",
+        "critic.model.{custom_chat_template,tokenizer_path},A.rollout.limit_images,"
+        "data.{tool_config_path,function_tool_path,image_patch_size}}",
         "it follows from other settings",
     ),
     Rule("{A.actor,critic}.checkpoint.{async_save,strict}", "saves run in the background wherever memory allows"),
@@ -170,15 +172,17 @@ REFUSED = (
         ("fp32", "float32"),
     ),
     Rule(
-        f"{{{{{MODEL},{REWARD_MODEL}}}.{{hf_config_path,tokenizer_path,external_lib}},data.tokenizer}}",
-        "config, tokenizer and code come from the model's folder; put them there",
+        f"{{{{{MODEL},{REWARD_MODEL}}}.{{hf_config_path,external_lib}},{{A.model,{REWARD_MODEL}}}.tokenizer_path,"
+        "data.{tokenizer,mm_processor_kwargs}}",
+        "config, tokenizer, image settings and code come from the model's folder; put them there",
         OFF,
     ),
+    Rule("A.ref.model", "the reference is always the starting policy", OFF),
     Rule(f"{MODEL}.lora.{{rank,adapter_path}}", "use `lora_rank` and `lora_adapter_path`", OFF),
     Rule(
         f"{{distillation.enabled,{{A.actor,A.rollout,{FSDP}}}.qat.enable,{{{MODEL},A.rollout}}.mtp.enable,"
         "skip.{rollout,rollout_tq,async_rollout}.enable,A.rollout.{enable_rollout_routing_replay,"
-        "quantization_config_file,multi_turn.num_repeat_rollouts}}",
+        "quantization_config_file,use_fire_sampling,multi_turn.num_repeat_rollouts}}",
         "this feature is not supported; remove the key",
         OFF,
     ),

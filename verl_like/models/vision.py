@@ -45,6 +45,12 @@ class Vision:
 
     def features(self, inputs: dict[str, Tensor]) -> Tensor:
         """[levels, tokens, hidden]: the embeddings, and then what Qwen3-VL adds after each of its first layers."""
+        if any(parameter.requires_grad for parameter in self.model.get_encoder("image").parameters()):
+            # The planner does not count the encoder's activations, so none are kept for the backward pass.
+            return checkpoint(self._encoded, inputs, use_reentrant=False, preserve_rng_state=False)
+        return self._encoded(inputs)
+
+    def _encoded(self, inputs: dict[str, Tensor]) -> Tensor:
         output = self.model.get_image_features(**inputs, return_dict=True)
         embeddings = torch.cat(list(output.pooler_output))
         return torch.stack([embeddings, *(getattr(output, "deepstack_features", None) or ())])
@@ -86,14 +92,13 @@ class Images:
         self._is_image = to_device(is_image[None, mine], device)
 
     def embedded(self, embeddings: Tensor) -> dict[str, Any]:
-        """The decoder's arguments. The encoder's activations are always computed again in the backward pass."""
+        """The decoder's arguments."""
         if not self._inputs:
             return {"inputs_embeds": embeddings}
         parts = []
         for pixels, here in self._inputs:
             moved = {name: to_device(tensor, self._device) for name, tensor in pixels.items()}
-            features = checkpoint(self._vision.features, moved, use_reentrant=False, preserve_rng_state=False)
-            parts.append(features[:, to_device(here, self._device)])
+            parts.append(self._vision.features(moved)[:, to_device(here, self._device)])
         first, *deeper = torch.cat(parts, 1).to(embeddings.dtype)
         arguments: dict[str, Any] = {"inputs_embeds": embeddings.masked_scatter(self._is_image[..., None], first)}
         return arguments | ({"visual_pos_masks": self._is_image, "deepstack_visual_embeds": deeper} if deeper else {})
