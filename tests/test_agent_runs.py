@@ -1,8 +1,10 @@
 """Whole runs with tools and users' own loops."""
 
+import random
 import statistics
 
 import pytest
+import transformers
 
 from support.agents import gsm8k_rows, tool_file
 from support.models import new_folder, tiny, tiny_caller, write_tokenizer
@@ -63,10 +65,7 @@ def test_a_users_own_loop_with_its_own_prompts_scores_and_empty_episodes(pool, t
 
 @pytest.mark.slow
 def test_after_a_supervised_start_the_policy_learns_to_ask_a_tool(pool, tmp_path):
-    """Only the tool knows a row's digit. The teacher asks it in a quarter of the chats, and otherwise guesses."""
-    import random
-
-    import transformers
+    """Only the tool knows a row's digit. The teacher asks it in a third of the chats, and otherwise guesses."""
 
     asking, folder, draw = '<tool_call>{"name": "probe"}</tool_call>', new_folder("asker"), random.Random(0)
     transformers.AutoModelForCausalLM.from_pretrained(tiny("llama")).save_pretrained(folder)
@@ -77,12 +76,16 @@ def test_after_a_supervised_start_the_policy_learns_to_ask_a_tool(pool, tmp_path
         digit = str(draw.randrange(10))
         asked = [{"role": "assistant", "content": asking}, {"role": "tool", "content": f"it is {digit}"}]
         return {
-            "messages": [question, *asked * (draw.random() < 0.25), {"role": "assistant", "content": digit}],
+            "messages": [question, *asked * (draw.random() < 1 / 3), {"role": "assistant", "content": digit}],
             "tools": schema,
         }
 
-    chats = write_rows(tmp_path / "chats.jsonl", [chat() for _ in range(4800)])
-    supervised = {"model.path": str(folder), "data": {"train_files": chats, "train_batch_size": 32}, "optim.lr": 2e-3}
+    chats = write_rows(tmp_path / "chats.jsonl", [chat() for _ in range(12800)])
+    supervised = {
+        "model.path": str(folder),
+        "data": {"train_files": chats, "train_batch_size": 32},
+        "optim": {"lr": 1.5e-3, "lr_scheduler": "cosine"},
+    }
     fine_tune(
         pool(1),
         supervised
@@ -96,7 +99,7 @@ def test_after_a_supervised_start_the_policy_learns_to_ask_a_tool(pool, tmp_path
     ]
     changes = {
         "A.model.path": str(tmp_path / "sft"),
-        "A.actor.optim.lr": 2e-4,
+        "A.actor.optim.lr": 3e-4,
         "A.rollout": {
             "n": 8,
             "multi_turn": {
@@ -109,7 +112,7 @@ def test_after_a_supervised_start_the_policy_learns_to_ask_a_tool(pool, tmp_path
             "max_prompt_length": 100,
             "max_response_length": 24,
         },
-        "trainer.total_training_steps": 25,
+        "trainer.total_training_steps": 30,
     }
     reward = "def compute_score(ground_truth, extra_info): return extra_info['model_text'][-1:] == str(ground_truth)"
     steps = train(pool(1), toy_settings(tmp_path, changes, reward))
