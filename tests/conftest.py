@@ -34,7 +34,7 @@ def shared_pools(cluster):
     with contextlib.ExitStack() as stack:
 
         def get(ranks, vllm=0):
-            """vLLM changes its process for good, so each tensor-parallel size of it, `vllm`, has its own ranks."""
+            """vLLM keeps its process groups for good. `vllm` tells them apart: a tensor-parallel size, or experts."""
             if (ranks, vllm) not in pools:
                 made = ResourcePool("cpu", 1, ranks, {"OMP_NUM_THREADS": "1"}, stall_timeout=180)
                 pools[ranks, vllm] = stack.enter_context(made)

@@ -29,7 +29,8 @@ def running(shared_pools):
                 stack.close()
                 current.clear()
                 name, family, tensor_parallel = SETUPS[setup]
-                ranks = stack.enter_context(shared_pools(2, tensor_parallel * (name == "vllm")).borrowed())
+                kind = "experts" if "experts" in setup else tensor_parallel * (name == "vllm")
+                ranks = stack.enter_context(shared_pools(2, kind).borrowed())
                 actor = start_actor(ranks, tiny(family))
                 current[setup] = (
                     ranks,
