@@ -39,6 +39,7 @@ def test_a_run_with_tools_is_the_same_on_any_number_of_ranks(pool, tmp_path, ran
     assert found[1]["reward/reply/mean"] > 0 == found[1]["reward/own_reply/mean"]
 
 
+@pytest.mark.slow
 def test_observations_can_be_kept_from_the_scorer_and_aborted_episodes_are_not_trained(pool, tmp_path):
     changes = {"reward.score_observations": False, "A.rollout.over_sample_rate": 0.25, "algorithm.adv_estimator": "gae"}
     steps = train(pool(2), with_tool(tmp_path, changes))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from support.batches import actor_config, assert_equal, plain_update, random_batch, whole
+from support.marks import slow_except
 from support.models import VOCABULARY, tiny
 from support.runs import ROOT, column, read_rows, toy_settings, train
 from support.workers import inside, start_actor
@@ -45,7 +46,6 @@ VARIANTS = {
         "+actor_rollout_ref.actor.weight_cap": 0.5,
     },
 }
-IN_CI = ("kl_cov", "weights and rejection", "bypass with reinforce", "own files", "remax", "optimal token baseline")
 # Only the rows whose number is a multiple of 3 have differing scores.
 SPARSE = """
 def compute_score(solution_str, ground_truth):
@@ -58,7 +58,7 @@ DAPO = {
 }
 
 
-@pytest.mark.parametrize("mode", POLICY_LOSSES)
+@pytest.mark.parametrize("mode", slow_except(POLICY_LOSSES, "gspo", "geo_mean", "clip_cov"))
 def test_each_loss_has_the_plain_gradient_on_any_layout(pool, mode):
     config, batch = actor_config(policy_loss=COVARIANCE | {"loss_mode": mode}), random_batch()
     batch = batch.with_tokens(rollout_weights=torch.rand(batch.num_tokens))
@@ -95,9 +95,7 @@ def usual_norms(shared_pools, tmp_path_factory):
         ]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in IN_CI)) for name in VARIANTS]
-)
+@pytest.mark.parametrize("name", slow_except(VARIANTS, "kl_cov", "weights and rejection", "own files"))
 def test_each_variant_takes_effect_and_does_so_on_any_layout(pool, tmp_path, usual_norms, name):
     changes = VARIANTS[name] | {"A.actor.ppo_mini_batch_size": 2}
     one, two = (
@@ -140,7 +138,7 @@ def test_dapo_stops_generating_once_enough_groups_are_known(pool, tmp_path):
         Scheduler.record = rank.record
         return len(rank.ended)
 
-    slow = {"A.rollout": {"n": 4, "max_num_seqs": 4, "ignore_eos": True}, "data.max_response_length": 100}
+    slow = {"A.rollout": {"n": 4, "max_num_seqs": 4, "ignore_eos": True}, "data.max_response_length": 400}
     sizes = {"data": {"train_batch_size": 1, "gen_batch_size": 8}, "trainer.total_training_steps": 1}
     ranks = pool(1)
     inside(ranks, count_requests)
@@ -183,6 +181,7 @@ def test_the_slowest_responses_can_be_aborted_and_are_not_trained(pool, tmp_path
     assert [(row["score"], row["advantage"]) for row in aborted] == [(None, 0)] * 4
 
 
+@pytest.mark.slow
 def test_the_example_algorithm_learns(pool, tmp_path):
     spec = importlib.util.spec_from_file_location("best_of_n", ROOT / "examples/best_of_n.py")
     spec.loader.exec_module(example := importlib.util.module_from_spec(spec))

@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 from support.batches import assert_equal
+from support.marks import slow_except
 from support.models import tiny
 from support.runs import column, saved_tensors, toy_settings, train
 from support.workers import inside
@@ -52,7 +53,7 @@ def test_a_resumed_run_is_the_uninterrupted_one(pool, tmp_path, whole_run, step)
     assert (tmp_path / "run/latest_checkpointed_iteration.txt").read_text() == "8"
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", slow_except([1, 3], 1))
 def test_a_checkpoint_of_two_ranks_gives_the_same_next_step_on_others(pool, tmp_path, whole_run, ranks):
     folder, expected = whole_run
     found = train(pool(ranks), toy_settings(tmp_path, PPO | resumed_from(folder / "global_step_7")))
@@ -80,7 +81,7 @@ def test_only_so_many_checkpoints_are_kept_of_each_role(pool, tmp_path):
     assert {"torch", "ray", "transformers"} <= record["versions"].keys()
 
 
-@pytest.mark.parametrize("role", ["actor", "critic"])
+@pytest.mark.parametrize("role", slow_except(["actor", "critic"], "critic"))
 def test_a_full_disk_leaves_the_previous_checkpoint_whole_and_says_so(pool, tmp_path, whole_run, role):
     shutil.copytree(whole_run[0] / "global_step_2", tmp_path / "run/global_step_2")
     settings, ranks = toy_settings(tmp_path, PPO | {"trainer.max_actor_ckpt_to_keep": 1}), pool(2)

@@ -83,6 +83,7 @@ def test_a_submitted_job_survives_the_loss_and_return_of_a_node(two_nodes, pool,
     assert_equal(*(saved_tensors(folder / "run/global_step_30/actor") for folder in (tmp_path, tmp_path / "whole")), 0)
 
 
+@pytest.mark.slow
 def test_declared_variables_reach_every_worker_of_a_running_cluster(two_nodes, tmp_path):
     environment, address, *_ = two_nodes
     changes = {"trainer": {"nnodes": 2, "forward_env": ["LATE"], "total_training_steps": 1, "save_freq": 1}}

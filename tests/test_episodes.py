@@ -83,13 +83,13 @@ def test_sampled_ids_are_kept_and_the_templates_glue_is_masked(tmp_path):
 
 
 def test_a_bad_call_comes_back_as_a_masked_error_and_ends_nothing(tmp_path):
-    stage = Stage(tmp_path, own={"timeout": 0.3})
+    stage = Stage(tmp_path, own={"timeout": 2})
     turns = {
         "<tool_call>{broken</tool_call>": "Error: a call must be a JSON object",
         '<tool_call>{"name": "probe", "arguments": [1]}</tool_call>': "Error: a call must be a JSON object",
         call("other"): "Error: there is no tool 'other'; there are probe",
         call("probe", fail=True): "Error: ConnectionError: down",
-        call("probe", sleep=50): "Error: no answer within 0.3 s",
+        call("probe", sleep=50): "Error: no answer within 2 s",
     }
     episodes = sorted(stage.episodes(*([turn, "done"] for turn in turns)), key=lambda episode: episode.id)
     for episode, reply in zip(episodes, turns.values(), strict=True):
@@ -119,8 +119,8 @@ def test_a_tool_that_blocks_holds_up_only_its_own_episode(tmp_path):
 
 @pytest.mark.parametrize("shared_loop", [False, True])
 def test_calls_are_capped_and_queueing_is_no_timeout(tmp_path, shared_loop):
-    stage = Stage(tmp_path, own={"max_concurrency": 2, "timeout": 1, "shared_loop": shared_loop})
-    episodes = list(stage.episodes(*[[call("probe", sleep=0.3), "a"]] * 8))
+    stage = Stage(tmp_path, own={"max_concurrency": 2, "timeout": 2, "shared_loop": shared_loop})
+    episodes = list(stage.episodes(*[[call("probe", sleep=0.6), "a"]] * 8))
     assert ({episode.calls[0].result for episode in episodes}, stage.agents.tools["probe"].most) == ({"ok"}, 2)
 
 

@@ -95,7 +95,7 @@ def test_vllm_loads_an_export_with_the_trainers_log_probs(needs_vllm, pool, tmp_
     assert_equal(torch.tensor(found), expected, 1e-4)
 
 
-@pytest.mark.parametrize(("ranks", "shard_size"), [(1, 1), (3, 3), (2, 1)])
+@pytest.mark.parametrize(("ranks", "shard_size"), [(1, 1), (2, 2), pytest.param(3, 3, marks=pytest.mark.slow), (2, 1)])
 def test_per_rank_files_of_dtensors_are_joined(pool, tmp_path, ranks, shard_size):
     def save_as_verl_does(rank):
         name = f"model_world_size_{rank.world_size}_rank_{rank.index}.pt"

@@ -42,6 +42,7 @@ def test_faults_name_the_role_the_rank_the_step_and_the_stuck_ranks(cluster):
             ranks.gather(calls, "inside.run")
 
 
+@pytest.mark.slow
 def test_slow_work_that_progresses_is_no_stall(pool, monkeypatch):
     def crawl(rank):
         for _ in range(16 * rank.index):

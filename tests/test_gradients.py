@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from support.batches import FULL_LOSS, actor_config, assert_equal, plain_update, random_batch, whole
+from support.marks import slow_except
 from support.models import FAMILIES, VOCABULARY, source, tiny
 from support.workers import inside, start_actor
 from verl_like.algorithms.losses import critic_loss
@@ -42,7 +43,7 @@ def assert_plain(actor, folder, mini_batch, config=FULL_LOSS, temperature=1.0):
         assert_equal(rank, gradients)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", slow_except(LAYOUTS, "one rank", "Ulysses"))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_gives_the_plain_gradient(pool, family, layout):
     ranks, plan = LAYOUTS[layout]
@@ -50,7 +51,7 @@ def test_every_family_gives_the_plain_gradient(pool, family, layout):
     assert_plain(actor, tiny(family), whole(random_batch()), temperature=0.7)
 
 
-@pytest.mark.parametrize("layout", MORE_LAYOUTS)
+@pytest.mark.parametrize("layout", slow_except(MORE_LAYOUTS, "replicated", "offloaded"))
 def test_further_layouts_give_the_plain_gradient(pool, layout):
     ranks, plan = MORE_LAYOUTS[layout]
     assert_plain(start_actor(pool(ranks), tiny(), **plan), tiny(), whole(random_batch()))

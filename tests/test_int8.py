@@ -1,5 +1,6 @@
 """Our INT8 method in the real vLLM, with the GPU kernel's own weight layout. Only its matrix product is replaced."""
 
+import pytest
 import torch
 
 from support.engines import generate, log_prob_gaps, make_requests
@@ -30,6 +31,7 @@ def use_the_gpu_layout(rank):
     vllm_int8.init_int8_linear_kernel = lambda module_name, **kind: OnCpu(Int8ScaledMMLinearLayerConfig(**kind), names)
 
 
+@pytest.mark.slow
 def test_every_sync_quantizes_afresh_into_the_same_buffers(pool):
     ranks, requests = pool(2, vllm=2), make_requests(sampling=Sampling())
     inside(ranks, use_the_gpu_layout)

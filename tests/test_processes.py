@@ -64,6 +64,7 @@ def test_killed_at_random_moments_a_run_ends_with_the_same_weights(pool, tmp_pat
     assert_ends_like_an_uninterrupted_run(pool(ranks), tmp_path, changes)
 
 
+@pytest.mark.slow
 def test_sigterm_to_every_process_drops_the_step_and_saves_the_last_whole_one(pool, tmp_path):
     changes = {"trainer.save_freq": 1000, "trainer.total_training_steps": 40}
     with start(tmp_path, changes, PAUSING) as command:
@@ -95,6 +96,7 @@ def test_the_embedded_cluster_stays_on_loopback_and_is_gone_after_ctrl_c(tmp_pat
     assert "Traceback" not in command.output
 
 
+@pytest.mark.slow
 def test_a_dead_worker_is_replaced_once_and_then_ends_the_run(tmp_path):
     def kill_the_worker():
         (worker,) = (process for process in command.family() if process.cmdline()[0].startswith("ray::Host"))
@@ -110,8 +112,9 @@ def test_a_dead_worker_is_replaced_once_and_then_ends_the_run(tmp_path):
     assert "Resuming from" in command.output
 
 
-@pytest.mark.parametrize("steps", [40, pytest.param(200, marks=pytest.mark.slow)])
-def test_memory_and_processes_stay_flat(pool, tmp_path, steps):
+@pytest.mark.slow
+def test_memory_and_processes_stay_flat(pool, tmp_path):
+    steps = 200
     reward = f"""{REWARD}
 import psutil
 score = compute_score

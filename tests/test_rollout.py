@@ -6,6 +6,7 @@ import pytest
 
 from support import engines
 from support.engines import generate, log_prob_gaps, make_requests, tokens_of
+from support.marks import slow_except
 from support.models import EOS, STOP, VOCABULARY, tiny
 from support.workers import inside, start_actor, start_rollout
 from verl_like.rollout.engine import Sampling
@@ -42,9 +43,7 @@ def running(shared_pools):
         yield get
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=[pytest.mark.slow] * ("experts" in name)) for name in SETUPS]
-)
+@pytest.fixture(scope="module", params=slow_except(SETUPS, "native", "vllm"))
 def name(request):
     return request.param
 

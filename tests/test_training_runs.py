@@ -7,6 +7,7 @@ import statistics
 
 import pytest
 
+from support.marks import slow_except
 from support.runs import column, toy_settings, train
 from verl_like.errors import RunError
 
@@ -29,7 +30,7 @@ VALIDATING = {
 }
 
 
-@pytest.mark.parametrize("algorithm", [GRPO, PPO], ids=["grpo", "ppo"])
+@pytest.mark.parametrize("algorithm", [pytest.param(GRPO, marks=pytest.mark.slow), PPO], ids=["grpo", "ppo"])
 def test_every_layout_logs_the_same_run(pool, tmp_path, algorithm):
     sizes = {"data.train_batch_size": 5, "A.rollout.n": 3, "trainer.total_training_steps": 3}
     expected, *others = (
@@ -44,7 +45,7 @@ def test_every_layout_logs_the_same_run(pool, tmp_path, algorithm):
         assert max(column(found, "training/rollout_probs_diff_max")) < 1e-5
 
 
-@pytest.mark.parametrize("estimator", ["grpo", "gae"])
+@pytest.mark.parametrize("estimator", slow_except(["grpo", "gae"], "gae"))
 def test_the_policy_learns_the_toy_task(pool, tmp_path, estimator):
     settings = {
         "algorithm.adv_estimator": estimator,
@@ -58,7 +59,7 @@ def test_the_policy_learns_the_toy_task(pool, tmp_path, estimator):
     assert statistics.mean(scores[-3:]) > 0.7
 
 
-@pytest.mark.parametrize("engine", ["native", "vllm"])
+@pytest.mark.parametrize("engine", slow_except(["native", "vllm"], "native"))
 def test_validating_in_mid_run_with_everything_sharded_changes_nothing(pool, tmp_path, engine):
     settings = GRPO | VALIDATING | {"A.rollout.name": engine}
     if engine == "vllm":

@@ -13,6 +13,7 @@ from PIL import Image
 
 from support.batches import FULL_LOSS, assert_equal, plain_update, whole
 from support.engines import generate
+from support.marks import slow_except
 from support.models import EOS, VOCABULARY, tiny
 from support.runs import column, read_rows, toy_rows, toy_settings, train, write_rows
 from support.vision import FAMILIES, pictured_rows, png, prompts_of, tiny_vlm
@@ -64,7 +65,7 @@ def assert_plain(actor, model, batch):
     )
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", slow_except(LAYOUTS, "Ulysses"))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_mixed_batches_give_the_plain_gradient(pool, tmp_path, family, layout):
     (ranks, plan), model = LAYOUTS[layout], tiny_vlm(family)
