@@ -17,6 +17,7 @@ import time
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 A = "actor_rollout_ref"
 VOCABULARY = 151936
@@ -54,16 +55,21 @@ def compute_score(solution_str: str) -> float:
     return zlib.crc32(solution_str.encode()) / 2**32
 
 
-def prepare(work: Workload, folder: Path) -> None:
+def random_model(shape: str) -> Any:
     import torch
-    from synthetic import write_prompts, write_tokenizer
     from transformers import AutoModelForCausalLM, Qwen2Config
 
     names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-    sizes = dict(zip((*names, "tie_word_embeddings"), SHAPES[work.shape], strict=True))
+    sizes = dict(zip((*names, "tie_word_embeddings"), SHAPES[shape], strict=True))
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = AutoModelForCausalLM.from_config(Qwen2Config(**sizes, vocab_size=VOCABULARY), dtype=torch.bfloat16)
+        return AutoModelForCausalLM.from_config(Qwen2Config(**sizes, vocab_size=VOCABULARY), dtype=torch.bfloat16)
+
+
+def prepare(work: Workload, folder: Path) -> None:
+    from synthetic import write_prompts, write_tokenizer
+
+    model = random_model(work.shape)
     model.generation_config.eos_token_id = [0, *range(VOCABULARY - VOCABULARY // work.mean_response + 1, VOCABULARY)]
     model.save_pretrained(folder / "model")
     write_tokenizer(folder / "model", [f"w{index}" for index in range(257, VOCABULARY)])

@@ -7,10 +7,11 @@ import torch
 from support import engines
 from support.batches import assert_equal, plain_update, random_batch, relative_error, whole
 from support.engines import TRUNCATIONS, generate, log_prob_gaps, make_requests, native_engine, tokens_of
+from support.features import REWARD, settings_for
 from support.kernels import check_fused_draw, check_split_kv
 from support.models import FAMILIES, tiny
-from support.quantized import assert_scales_are_fresh, scale_blocks
-from support.runs import column, toy_settings, train, write_rows
+from support.quantized import assert_each_sync_equals_a_fresh_load
+from support.runs import column, fine_tune, toy_rows, toy_settings, train, write_rows
 from support.vision import pictured_rows, tiny_vlm
 from support.workers import inside, start_actor, start_rollout
 from verl_like.controller import ResourcePool
@@ -20,10 +21,12 @@ from verl_like.rollout.engine import Sampling
 from verl_like.trainer import self_check
 
 pytestmark = pytest.mark.gpu
+ENGINE = {"dtype": "bfloat16", "graphs": True, "max_requests": 16, "cache_bytes": 2**29}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def gpu(cluster):
+    """A new process for each test: vLLM lets only one engine of a process sleep."""
     with ResourcePool("cuda", 1, 1) as ranks:
         yield ranks
 
@@ -69,8 +72,7 @@ def test_sampled_frequencies_follow_the_exact_distribution(sampling):
 
 
 def test_the_self_check_passes(gpu, capsys):
-    with gpu.borrowed():
-        self_check.check(gpu)
+    self_check.check(gpu)
     assert "passed" in capsys.readouterr().out
 
 
@@ -79,10 +81,9 @@ def test_bfloat16_gradients_are_close_to_the_plain_ones(gpu, family):
     batch = whole(random_batch(longest=40).keep(["advantages", "ref_log_probs"]))
     outputs, _, gradients = plain_update(tiny(family), batch)
     plan = {"compile": family == "qwen2", "keep_gathered": True, "recomputed_layers": 1, "training": Limits(128)}
-    with gpu.borrowed():
-        actor = start_actor(gpu, tiny(family), dtype="bfloat16", **plan)
-        assert (actor.backward(batch).tokens["log_probs"] - outputs["log_probs"]).abs().mean() < 0.02
-        assert relative_error(actor.gradients()[0], gradients) < (0.15 if "moe" in family else 0.04)
+    actor = start_actor(gpu, tiny(family), dtype="bfloat16", **plan)
+    assert (actor.backward(batch).tokens["log_probs"] - outputs["log_probs"]).abs().mean() < 0.02
+    assert relative_error(actor.gradients()[0], gradients) < (0.15 if "moe" in family else 0.04)
 
 
 @pytest.mark.parametrize(
@@ -105,65 +106,63 @@ def test_offloading_changes_no_update(gpu, plan):
 @pytest.mark.parametrize("name", ["native", "vllm"])
 def test_the_engine_follows_large_weight_changes_through_sleep(gpu, name):
     requests = make_requests([300, 5, 70], 4, 40, Sampling(0.8, ignore_eos=True))
-    with gpu.borrowed():
-        actor = start_actor(gpu, tiny(), park_weights=True)
-        rollout = start_rollout(
-            gpu,
-            name=name,
-            dtype="bfloat16",
-            graphs=True,
-            sleep=True,
-            max_requests=16,
-            cache_tokens=2**20,
-            cache_bytes=2**29,
-        )
-        seen = []
-        for seed in (1, 2, 1):
-            actor.become(tiny(seed=seed))
-            ended = generate(rollout, requests)
-            gaps = log_prob_gaps(tiny(seed=seed), requests, ended)
-            print(f"{name}: log-probs within {gaps.mean():.4f} (mean) and {gaps.max():.4f} (max) of float32")
-            assert gaps.mean() < 0.02
-            assert log_prob_gaps(tiny(seed=0), requests, ended).mean() > 0.3
-            seen.append(np.concatenate(tokens_of(ended)))
+    actor = start_actor(gpu, tiny(), park_weights=True)
+    rollout = start_rollout(gpu, name=name, sleep=True, cache_tokens=2**20, **ENGINE)
 
-            def freed_by_sleep(rank):
-                torch.cuda.empty_cache()
-                before = torch.cuda.mem_get_info()[0]
-                rank.make_room()
-                torch.cuda.empty_cache()
-                return torch.cuda.mem_get_info()[0] - before
+    def freed_by_sleep(rank):
+        torch.cuda.empty_cache()
+        before = torch.cuda.mem_get_info()[0]
+        rank.make_room()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0] - before
 
-            assert inside(gpu, freed_by_sleep)[0] >= 2**28
-        assert (seen[0] == seen[2]).mean() > 0.9
+    seen = []
+    for seed in (1, 2, 1):
+        actor.become(tiny(seed=seed))
+        ended = generate(rollout, requests)
+        gaps = log_prob_gaps(tiny(seed=seed), requests, ended)
+        print(f"{name}: log-probs within {gaps.mean():.4f} (mean) and {gaps.max():.4f} (max) of float32")
+        assert gaps.mean() < 0.02
+        assert log_prob_gaps(tiny(seed=0), requests, ended).mean() > 0.3
+        seen.append(np.concatenate(tokens_of(ended)))
+        assert inside(gpu, freed_by_sleep)[0] >= 2**28
+    assert (seen[0] == seen[2]).mean() > 0.9
 
 
 @pytest.mark.parametrize("quantization", ["fp8", "int8"])
 def test_8_bit_weights_are_fresh_after_each_sync_and_memory_stays_flat(gpu, quantization):
-    folder = tiny(hidden_size=1024, intermediate_size=4096, num_hidden_layers=8, initializer_range=0.02)
-    layer_bytes = 2 * 3 * 1024 * 4096
+    folder = tiny(hidden_size=512, intermediate_size=4096, num_hidden_layers=8, initializer_range=0.02)
+    layer_bytes = 2 * 3 * 512 * 4096  # in bfloat16, without the small attention; the embedding is smaller
 
-    def memory(rank):
-        found = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+    def sync_again(rank):
         torch.cuda.reset_peak_memory_stats()
-        return found
+        rank.roles["actor"].model.version += 1
+        rank.roles["rollout"].sync()
+        return torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
 
-    with gpu.borrowed():
-        start_actor(gpu, folder)
-        options = {"dtype": "bfloat16", "graphs": True, "max_requests": 16, "cache_bytes": 2**28}
-        rollout = start_rollout(gpu, name="vllm", quantization=quantization, **options)
-        assert_scales_are_fresh(gpu, rollout)
-        steady = inside(gpu, memory)[0][0]
-        for _ in range(10):
-            inside(gpu, scale_blocks(1))
-            rollout.sync()
-            now, peak = inside(gpu, memory)[0]
-            assert now <= steady
-            assert peak - steady < 3 * layer_bytes
-        requests = make_requests([70, 5], 4, 40, Sampling(ignore_eos=True))
-        gaps = log_prob_gaps(folder, requests, generate(rollout, requests))
-        print(f"{quantization}: log-probs within {gaps.mean():.4f} (mean) of float32")
-        assert gaps.mean() < 0.1
+    actor = start_actor(gpu, folder)
+    rollout = start_rollout(gpu, name="vllm", quantization=quantization, **ENGINE)
+    assert_each_sync_equals_a_fresh_load(gpu, actor, rollout, folder)
+    held, peaks = np.array([inside(gpu, sync_again)[0] for _ in range(10)]).T
+    requests = make_requests([70, 5], 4, 40, Sampling(ignore_eos=True))
+    gaps = log_prob_gaps(folder, requests, generate(rollout, requests))
+    print(f"{quantization}: held {held}, peaks {(peaks - held) / layer_bytes} layers, gap {gaps.mean():.4f}")
+    assert held.max() == held[0]
+    assert (peaks - held).max() < 3 * layer_bytes
+    assert gaps.mean() < 0.1
+
+
+@pytest.mark.parametrize("quantization", ["fp8", "int8"])
+def test_an_8_bit_engine_follows_training_through_sleep(gpu, tmp_path, quantization):
+    changes = {
+        "A.actor": {"fsdp_config": {"dtype": "bfloat16"}, "optim": {"lr": 1e-2}, "use_torch_compile": False},
+        "A.rollout": {"name": "vllm", "free_cache_engine": True, "quantization": quantization},
+        "trainer": {"device": "cuda", "total_training_steps": 3},
+    }
+    steps = train(gpu, toy_settings(tmp_path, changes))
+    print(gaps := column(steps, "training/rollout_log_probs_diff_mean"))
+    assert max(gaps) < 0.1
+    assert column(steps, "rollout_corr/rollout_is_mean") == pytest.approx([1] * 3, abs=0.05)
 
 
 @pytest.mark.parametrize("name", ["native", "vllm"])
@@ -180,3 +179,25 @@ def test_what_is_not_trained_also_comes_back_after_sleep(gpu, tmp_path, name, fr
     }
     steps = train(gpu, toy_settings(tmp_path, changes | frozen))
     assert max(column(steps, "training/rollout_log_probs_diff_mean")) < 0.02
+
+
+def test_lora_vision_tools_a_critic_and_resuming_work_together(gpu, tmp_path):
+    changes = settings_for(("lora", "vision", "multi-turn", "critic"), tmp_path)
+    changes |= {"trainer.device": "cuda", "A.actor.fsdp_config.dtype": "bfloat16", "A.actor.use_torch_compile": False}
+    train(gpu, toy_settings(tmp_path, changes | {"trainer.total_training_steps": 1}, REWARD))
+    steps = train(gpu, toy_settings(tmp_path, changes, REWARD))
+    assert list(steps) == [2]
+    assert steps[2]["training/rollout_log_probs_diff_mean"] < 0.02
+    assert min(steps[2][name] for name in ("actor/grad_norm", "critic/grad_norm", "tools/calc_gsm8k_reward/calls")) > 0
+
+
+def test_supervised_training_lowers_the_loss(gpu, tmp_path):
+    chats = [{"messages": [*row["prompt"], {"role": "assistant", "content": "always this"}]} for row in toy_rows(8)]
+    settings = {
+        "model.path": str(tiny()),
+        "optim.lr": 3e-3,
+        "data": {"train_files": write_rows(tmp_path / "chats.jsonl", chats), "train_batch_size": 8},
+        "trainer": {"device": "cuda", "total_epochs": 8, "default_local_dir": str(tmp_path / "run")},
+    }
+    losses = column(fine_tune(gpu, settings), "train/loss")
+    assert losses[-1] < losses[0] / 2

@@ -5,7 +5,7 @@ import torch
 
 from support.engines import generate, log_prob_gaps, make_requests
 from support.models import tiny
-from support.quantized import assert_scales_are_fresh
+from support.quantized import assert_each_sync_equals_a_fresh_load
 from support.workers import inside, start_actor, start_rollout
 from verl_like.rollout.engine import Sampling
 
@@ -37,7 +37,7 @@ def test_every_sync_quantizes_afresh_into_the_same_buffers(pool):
     inside(ranks, use_the_gpu_layout)
     actor = start_actor(ranks, tiny())
     rollout = start_rollout(ranks, name="vllm", quantization="int8", tensor_parallel=2)
-    assert_scales_are_fresh(ranks, rollout)
+    assert_each_sync_equals_a_fresh_load(ranks, actor, rollout, tiny())
     for seed in (0, 1):
         actor.become(tiny(seed=seed))
         assert 1e-4 < log_prob_gaps(tiny(seed=seed), requests, generate(rollout, requests)).mean() < 0.03

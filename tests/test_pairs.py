@@ -11,11 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.agents import gsm8k_rows, tool_file
 from support.batches import assert_equal
-from support.models import tiny_caller
-from support.runs import column, toy_rows, toy_settings, train, write_rows
-from support.vision import pictured_rows, tiny_vlm
+from support.features import REWARD, settings_for
+from support.runs import column, toy_settings, train
 from verl_like.algorithms.losses import actor_loss
 from verl_like.config import load_config
 from verl_like.data.tokenizer import Tokenizer
@@ -33,38 +31,6 @@ CASES = [
         if pair != ("native", "vllm")
     ),
 ]
-REWARD = "def compute_score(solution_str): return len(solution_str) / 100"
-
-
-def settings_for(features, folder):
-    rows = gsm8k_rows(pictured_rows(folder) if "vision" in features else toy_rows(8))
-    uses_vllm = "vllm" in features or ("tensor parallelism" in features and "native" not in features)
-    adapter = {"lora_rank": 4, "exclude_modules": ".*visual.*"}
-    tools = {
-        "tool_config_path": tool_file(folder, "support.agents.LoggedTool", log=str(folder / "calls")),
-        "max_assistant_turns": 3,
-    }
-    options = {
-        "lora": {"A.model": adapter, "critic.model": adapter, "A.actor.optim.lr": 1e-2},
-        "multi-turn": {"A.rollout.multi_turn": tools},
-        "ulysses": {"A.actor.ulysses_sequence_parallel_size": 2, "critic.ulysses_sequence_parallel_size": 2},
-        "tensor parallelism": {"A.rollout.tensor_model_parallel_size": 2},
-        "critic": {"algorithm.adv_estimator": "gae", "critic.optim.lr": 1e-3},
-    }
-    contents = ["model", "optimizer", "hf_model"]
-    return {
-        "A.model.path": str(tiny_vlm(favoured="calls") if "vision" in features else tiny_caller()),
-        "A.actor.use_kl_loss": True,
-        "A.actor.checkpoint.save_contents": contents,
-        "critic.checkpoint.save_contents": contents,
-        "A.rollout.name": "vllm" if uses_vllm else "native",
-        "A.rollout.n": 3,
-        "A.rollout.calculate_log_probs": True,
-        "data.train_files": write_rows(folder / "rows.jsonl", rows),
-        "data.max_prompt_length": 450,
-        "data.max_response_length": 90,
-        "trainer.save_freq": 1,
-    } | {key: value for feature in features for key, value in options.get(feature, {}).items()}
 
 
 def plain_values(folder, start, batch):

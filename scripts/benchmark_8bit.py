@@ -1,0 +1,101 @@
+"""Time vLLM's generation in bfloat16, FP8 and INT8 on one GPU, with random models of Qwen2.5's shapes.
+
+    python scripts/benchmark_8bit.py 1.5B 7B
+
+Every response has the same length, so each precision does the same work. The gap is the mean absolute difference
+between the engine's log-probs and those of transformers in bfloat16.
+"""
+
+import argparse
+import gc
+import itertools
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from benchmark import SHAPES, VOCABULARY, random_model
+
+from verl_like.batch import Batch
+from verl_like.config.roles import RolloutConfig
+from verl_like.models.plain import plain_outputs
+from verl_like.models.source import ModelSource
+from verl_like.parallel.rank import Rank, open_store
+from verl_like.planning.plan import GIB, EnginePlan
+from verl_like.rollout.engine import Completion, Request, Sampling
+from verl_like.rollout.vllm_engine import VllmEngine
+
+# Prompts, responses to each, prompt tokens and response tokens.
+WORKLOADS = {"few": (2, 8, 100, 256), "many": (32, 8, 100, 128), "long prompts": (32, 8, 1920, 16)}
+PLAN = EnginePlan("vllm", "bfloat16", max_length=2048, prefill_tokens=16384, cache_bytes=6 * GIB, graphs=True)
+SEEDS = itertools.count()
+
+
+def timed(work: Callable[..., object], *arguments: Any) -> float:
+    start = time.monotonic()
+    work(*arguments)
+    torch.cuda.synchronize()
+    return time.monotonic() - start
+
+
+def generate(engine: VllmEngine, sizes: tuple[int, ...], log_probs: bool) -> list[tuple[Request, Completion]]:
+    """New prompts at each call, so that none is in the cache."""
+    count, responses, length, tokens = sizes
+    prompts = np.random.default_rng(next(SEEDS)).integers(VOCABULARY, size=(count, length), dtype=np.int32)
+    sampling = Sampling(ignore_eos=True)
+    requests = [Request(i, prompts[i // responses], tokens, sampling, i, log_probs) for i in range(count * responses)]
+    engine.add(requests)
+    ended = []
+    while engine.busy:
+        ended += engine.step()
+    return [(requests[completion.id], completion) for completion in ended]
+
+
+@torch.no_grad()
+def log_prob_gap(engine: VllmEngine, model: Any) -> float:
+    requests, ended = zip(*generate(engine, (8, 1, 100, 64), True), strict=True)
+    batch = Batch.from_lists([r.prompt_ids for r in requests], range(len(ended)), [c.token_ids for c in ended])
+    expected = plain_outputs(model, batch, VOCABULARY)["log_probs"].numpy()
+    return float(np.abs(np.concatenate([c.log_probs for c in ended]) - expected).mean())
+
+
+def measure(rank: Rank, model: Any, plan: EnginePlan) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        model.config.architectures = [type(model).__name__]
+        model.config.save_pretrained(folder)
+        engine = VllmEngine(rank, ModelSource(folder), plan, RolloutConfig(), VOCABULARY, [0])
+    found = {"sync": min(timed(engine.load_weights, model.named_parameters()) for _ in range(2))}
+    generate(engine, (32, 8, 600, 8), True)  # kernels are compiled on their first use
+    for name, sizes in WORKLOADS.items():
+        # A run with 8 bits always asks for log-probs, for importance sampling. One in bfloat16 need not.
+        for log_probs in (True,) if plan.quantization else (True, False):
+            seconds = min(timed(generate, engine, sizes, log_probs) for _ in range(2))
+            found[name if log_probs else f"{name}, no log-probs"] = seconds
+    return found | {"gap": log_prob_gap(engine, model)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shapes", nargs="+", choices=SHAPES)
+    shapes = parser.parse_args().shapes
+    store, port = open_store("127.0.0.1", 1)
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    rank = Rank(0, 1, "cuda", store)
+    for shape in shapes:
+        model = random_model(shape)
+        for quantization in (None, "fp8", "int8"):
+            found = measure(rank, model, replace(PLAN, quantization=quantization))
+            print(
+                shape, quantization or "bf16", *(f"| {name} {value:.3g}" for name, value in found.items()), flush=True
+            )
+            gc.unfreeze()
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()
