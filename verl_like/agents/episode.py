@@ -20,9 +20,10 @@ class Task(Request):
 class Call:
     """Of a tool or an interaction. A `mistake` is the model's: the tool was not at fault."""
 
-    name: str
+    name: str  # empty if the call never reached a tool
     result: Literal["ok", "error", "timeout", "mistake", "dropped"]
     seconds: float = 0.0
+    of_interaction: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -46,9 +46,5 @@ class Gsm8kInteraction(BaseInteraction):
         if ground_truth is None:
             raise InputError("A row lacks extra_info.interaction_kwargs.ground_truth.")
         score = gsm8k.compute_score(messages[-1]["content"], ground_truth)
-        return (
-            bool(score),
-            "That is right." if score else "That is not right. Check your work, and answer again.",
-            score,
-            {},
-        )
+        reply = "That is right." if score else "That is not right. Check your work, and answer again."
+        return bool(score), reply, score, {}

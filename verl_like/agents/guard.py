@@ -46,13 +46,10 @@ class Guard:
             except RunError:
                 raise
             except Exception as error:
-                problem = (
-                    f"no answer within {self._timeout:g} s" if limit.expired() else f"{type(error).__name__}: {error}"
-                )
+                late = limit.expired()
+                problem = f"no answer within {self._timeout:g} s" if late else f"{type(error).__name__}: {error}"
                 self._count_failure(problem)
-                return f"Error: {problem}", Call(
-                    self._name, "timeout" if limit.expired() else "error", time.monotonic() - start
-                )
+                return f"Error: {problem}", Call(self._name, "timeout" if late else "error", time.monotonic() - start)
             finally:
                 self.running -= 1
 

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import uuid
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from verl_like.agents.episode import Call
 from verl_like.agents.guard import BadCall
 from verl_like.agents.loops import AgentLoopBase, AgentLoopOutput
 from verl_like.agents.tools import resolved, use
+from verl_like.data.rows import cut_span
 from verl_like.data.tokenizer import Messages
 
 if TYPE_CHECKING:
@@ -50,16 +52,11 @@ class ToolLoop(AgentLoopBase):
         while True:
             wanted = sampling_params | {"max_tokens": session.budget - len(ids)}
             said = await session.generate(prompt_ids=prompt + ids, sampling_params=wanted)
-            ids, mask, log_probs = (
-                ids + said,
-                mask + [1] * len(said),
-                log_probs + (said.log_probs or [math.nan] * len(said)),
-            )
-            if (
-                said.stop_reason != "stop"
-                or rounds + 1 == limits.max_assistant_turns
-                or rounds == limits.max_user_turns
-            ):
+            ids += said
+            mask += [1] * len(said)
+            log_probs += said.log_probs or [math.nan] * len(said)
+            was_last = rounds + 1 == limits.max_assistant_turns or rounds == limits.max_user_turns
+            if was_last or said.stop_reason != "stop":
                 break
             if not (replies := await self._replies(tokenizer.decode(said[:-1], special_tokens=True))):
                 break
@@ -67,7 +64,9 @@ class ToolLoop(AgentLoopBase):
             if len(ids) + len(observed) >= session.budget:
                 session.finish_reason = "length"
                 break
-            ids, mask, log_probs = ids + observed, mask + [0] * len(observed), log_probs + [math.nan] * len(observed)
+            ids += observed
+            mask += [0] * len(observed)
+            log_probs += [math.nan] * len(observed)
             rounds += 1
         return AgentLoopOutput(
             prompt_ids=prompt,
@@ -132,13 +131,12 @@ class ToolLoop(AgentLoopBase):
 
         result, record = await self._agents.guards[method, name](work)
         if method == "generate_response" or record.result != "ok":
-            self.server_manager.calls.append(record)
+            self.server_manager.calls.append(replace(record, of_interaction=True))
         return result, record.result == "ok"
 
     def _shortened(self, reply: str) -> str:
         limit, side = self._agents.config.max_tool_response_length, self._agents.config.tool_response_truncate_side
         if len(reply) <= limit:
             return reply
-        head = {"left": 0, "right": limit, "middle": limit // 2}[side]
-        parts = reply[:head], "(truncated)", reply[len(reply) - (limit - head) :]
-        return "...".join(filter(None, parts))
+        start, end = cut_span(len(reply), limit, side)
+        return "...".join(filter(None, (reply[:start], "(truncated)", reply[end:])))

@@ -41,8 +41,8 @@ class Rows(Generic[Row]):
         if self._config.filter_overlong_prompts:
             self._dropped += 1
             return None
-        head = {"left": 0, "middle": room // 2}.get(side, room)
-        lost = ids[head : len(ids) - (room - head)] if room > 0 else ids
+        start, end = cut_span(len(ids), room, side)
+        lost = ids[start:end] if room > 0 else ids
         cuts_an_image = grown and self._tokenizer.image_id in lost
         if side == "error" or cuts_an_image:
             raise record.error(
@@ -50,7 +50,7 @@ class Rows(Generic[Row]):
                 "Raise it, or set data.filter_overlong_prompts=true"
                 + (": truncation would cut an image." if side != "error" else " or data.truncation.")
             )
-        return lambda tokens: tokens[:head] + tokens[len(tokens) - (room - head) :]
+        return lambda tokens: tokens[:start] + tokens[end:]
 
     def _keep(self, row: Row, record: Record, length: int, images: int) -> None:
         self._store.append(row, record)
@@ -66,6 +66,12 @@ class Rows(Generic[Row]):
             reason = f" within data.{self._limit_key}={self._limit}" if self._dropped else ""
             files = config.train_files if train else config.val_files
             raise InputError(f"{self.key}={', '.join(files)} has no rows{reason}.")
+
+
+def cut_span(length: int, room: int, side: str) -> tuple[int, int]:
+    """The start and end of what a sequence loses on its `left`, in its `middle` or on its right, to fit `room`."""
+    start = {"left": 0, "middle": room // 2}.get(side, room)
+    return start, start + length - room
 
 
 def checked_messages(record: Record, column: str) -> Messages:

@@ -45,9 +45,9 @@ class Lora:
             return LoraConfig(r=self.rank, lora_alpha=int(self.alpha) if self.alpha % 1 == 0 else self.alpha)
         try:
             stored = json.loads((self.path / CONFIG_FILE).read_text("utf-8-sig"))
-            used = [name for name in UNSUPPORTED if stored.get(name)] + ["bias"] * (
-                stored.get("bias", "none") != "none"
-            )
+            used = [name for name in UNSUPPORTED if stored.get(name)]
+            if stored.get("bias", "none") != "none":
+                used.append("bias")
             if used or not stored["lora_alpha"]:
                 raise ValueError(f"it uses {used[0]}, which is not supported" if used else "its lora_alpha is 0")
             patterns = {name: stored.get(name) or {} for name in ("rank_pattern", "alpha_pattern")}

@@ -4,7 +4,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 from verl_like.config import Config
 from verl_like.errors import InputError
@@ -24,11 +24,11 @@ HELP = (
 
 @dataclass(frozen=True)
 class Choices:
-    sleep: bool
-    reshard: bool
-    park_reference: bool
-    park_optimizer: bool
-    park_weights: bool
+    sleep: bool = False
+    reshard: bool = False
+    park_reference: bool = False
+    park_optimizer: bool = False
+    park_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,10 @@ class Planner:
         self.usable = 0.96 * hardware.device_bytes - (hardware.device == "cuda") * (1.5 + (hardware.ranks > 1)) * GIB
 
     def best(self) -> Candidate:
-        options = [(False, True) if self.hardware.device == "cuda" else (False,)] * 5
-        options[1] = (False, True)
-        candidates = [self._candidate(Choices(*picks)) for picks in itertools.product(*options)]
+        choices = [Choices(*picks) for picks in itertools.product((False, True), repeat=len(fields(Choices)))]
+        if self.hardware.device == "cpu":  # there is no other memory to move to
+            choices = [Choices(reshard=False), Choices(reshard=True)]
+        candidates = [self._candidate(each) for each in choices]
         fitting = [candidate for candidate in candidates if max(candidate.peaks.values()) <= self.usable]
         if not fitting:
             closest = min(candidates, key=lambda candidate: max(candidate.peaks.values()))
@@ -144,9 +145,8 @@ class Planner:
                 cache = engine.plan.cache_bytes * engine.plan.sleep
                 peaks["weight sync"] = peaks["generation"] - cache + actor.weights
             # Responses seldom all reach the limit, so half of the worst case is plenty.
-            cost += 0.03 * engine.plan.sleep + 0.5 * max(
-                0.0, 1 - 2 * engine.plan.cache_tokens / self.engine.cache_tokens
-            )
+            shortfall = max(0.0, 1 - 2 * engine.plan.cache_tokens / self.engine.cache_tokens)
+            cost += 0.03 * engine.plan.sleep + 0.5 * shortfall
             idle += engine.idle
         for role, memory in models.items():
             others = idle - memory.idle

@@ -91,9 +91,8 @@ class _Part:
         kinds = [parameter.kind for name, parameter in parameters.items() if name not in self._keywords]
         if self._by_position and self.style not in WHOLE_STEP:
             places = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
-            return list(offered.values())[
-                : None if inspect.Parameter.VAR_POSITIONAL in kinds else places
-            ], self._keywords
+            count = None if inspect.Parameter.VAR_POSITIONAL in kinds else places
+            return list(offered.values())[:count], self._keywords
         takes_all = inspect.Parameter.VAR_KEYWORD in kinds
         return [], {name: value for name, value in offered.items() if takes_all or name in parameters} | self._keywords
 

@@ -61,9 +61,8 @@ class ScoringProcess:
             return [timed_out(self._timeout)] * len(attempts)
         except (EOFError, OSError):
             self.kill()
-            return [Outcome(failure="error", detail=f"its process died (code {self._process.returncode})")] * len(
-                attempts
-            )
+            died = Outcome(failure="error", detail=f"its process died (code {self._process.returncode})")
+            return [died] * len(attempts)
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

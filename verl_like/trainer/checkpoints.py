@@ -13,7 +13,7 @@ from verl_like.controller import WorkerGroup
 from verl_like.errors import InputError, RunError
 from verl_like.planning.memory import BYTES
 from verl_like.planning.plan import GIB
-from verl_like.trainer.checkpoint import SavedRole, State, contents_to_load
+from verl_like.trainer.checkpoint_state import SavedRole, State, contents_to_load
 from verl_like.trainer.job import Progress
 from verl_like.trainer.run_folder import UNFINISHED, RunFolder
 

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import pkgutil
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from verl_like.config import Config
 from verl_like.config.keys import Dialect, covers
 from verl_like.config.load import flatten
 from verl_like.config.verl_keys import PPO
@@ -37,6 +39,16 @@ def run_command(main: Callable[[list[str]], int | None]) -> NoReturn:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
+
+
+def train(config: Config, job: str) -> int:
+    """`job` is `module:class`. It takes seconds to import, which a check of the settings should not wait for."""
+    if config.trainer.dry_run == "config":
+        print("The settings are valid.")
+        return 0
+    from verl_like.trainer.run import run
+
+    return run(config, pkgutil.resolve_name(job))
 
 
 def parse_settings(arguments: Sequence[str], usage: str | None = None, dialect: Dialect = PPO) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def report(rows: list[dict[str, Any]], solved_from: float) -> Iterator[str]:
 
 
 def _generate(model: str, samples: int, overrides: dict[str, Any], folder: str, pool: Any) -> tuple[int, Path]:
-    from verl_like.trainer.checkpoint import State
+    from verl_like.trainer.checkpoint_state import State
     from verl_like.trainer.ppo_job import PpoJob
     from verl_like.trainer.run import run
 

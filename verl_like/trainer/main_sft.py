@@ -11,7 +11,7 @@ from typing import Any
 from verl_like.config.checks import DEVICE_VARIABLES
 from verl_like.config.sft import SFT, load_sft_config
 from verl_like.errors import InputError
-from verl_like.trainer.cli import parse_settings, run_command
+from verl_like.trainer.cli import parse_settings, run_command, train
 
 
 def main(arguments: list[str]) -> int:
@@ -25,15 +25,7 @@ def main(arguments: list[str]) -> int:
         for name in list(os.environ):
             if name.startswith("TORCHELASTIC_") or name in DEVICE_VARIABLES[1:]:
                 del os.environ[name]
-    config = load_sft_config(parse_settings(arguments, __doc__, SFT) | layout)
-    if config.trainer.dry_run == "config":
-        print("The settings are valid.")
-        return 0
-    # These take seconds to import, which wrong settings should not wait for.
-    from verl_like.trainer.run import run
-    from verl_like.trainer.sft import SftJob
-
-    return run(config, SftJob)
+    return train(load_sft_config(parse_settings(arguments, __doc__, SFT) | layout), "verl_like.trainer.sft:SftJob")
 
 
 if __name__ == "__main__":

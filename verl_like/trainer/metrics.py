@@ -50,7 +50,7 @@ def of_step(config: Config, samples: Sequence[Sample], batch: Batch) -> dict[str
 def of_episodes(samples: Sequence[Sample]) -> dict[str, float]:
     episodes = [sample.completion for sample in samples if isinstance(sample.completion, Episode)]
     calls = [call for episode in episodes for call in episode.calls]
-    used = [sum(bool(c.name) and not c.name.startswith("interaction_") for c in each.calls) for each in episodes]
+    used = [sum(bool(call.name) and not call.of_interaction for call in episode.calls) for episode in episodes]
     found = _spread("num_turns", torch.tensor([episode.num_turns for episode in episodes]))
     found |= _spread("tool_call_counts", torch.tensor(used))
     if episodes:

@@ -87,9 +87,8 @@ class Sampler:
 
     def _requests(self, prompts: list[Prompt], groups: list[int], step: int, purpose: int) -> list[Request]:
         rollout, limit = self.config.rollout, self.config.data.max_response_length
-        settings = {TRAINING: rollout, VALIDATION: rollout.val_kwargs, BASELINE: SamplingConfig(do_sample=False)}[
-            purpose
-        ]
+        greedy = SamplingConfig(do_sample=False)
+        settings = {TRAINING: rollout, VALIDATION: rollout.val_kwargs, BASELINE: greedy}[purpose]
         sampling = Sampling.of(settings, rollout.ignore_eos)
         requests: list[Request] = []
         checked = self._checked(len(prompts) * settings.n, step) if purpose == TRAINING else ()

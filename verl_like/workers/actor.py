@@ -32,15 +32,13 @@ class ActorWorker(LearningWorker):
     @worker_method(by_tokens())
     def log_probs(self, batch: Batch, may_stop: bool = True) -> Output:
         """Gives the columns `log_probs` and `entropy`. Between the updates of a step, it must not stop on SIGTERM."""
-        self.rank.make_room(self)
-        return self.model.infer(batch, *self._columns, may_stop=may_stop)
+        return self._infer(batch, *self._columns, may_stop=may_stop)
 
     @worker_method(by_tokens())
     def base_log_probs(self, batch: Batch) -> Output:
         """Gives the column `log_probs`, with the LoRA adapter off."""
-        self.rank.make_room(self)
         with adapter_off(self.model.model):
-            return self.model.infer(batch, "log_probs")
+            return self._infer(batch, "log_probs")
 
     @worker_method(by_tokens(*UPDATE_COLUMNS))
     def update(self, mini_batch: Batch, lr: float) -> Output:

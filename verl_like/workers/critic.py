@@ -21,8 +21,7 @@ class CriticWorker(LearningWorker):
     @worker_method(by_tokens())
     def values(self, batch: Batch) -> Output:
         """Gives the column `values`. A token's value is read one position before it."""
-        self.rank.make_room(self)
-        return self.model.infer(batch, "values")
+        return self._infer(batch, "values")
 
     @worker_method(by_tokens("values", "returns", "loss_weights", "mean_weights"))
     def update(self, mini_batch: Batch, lr: float) -> Output:

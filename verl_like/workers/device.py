@@ -28,9 +28,8 @@ class DeviceWorker(Worker):
     @worker_method()
     def memory(self) -> dict[str, float]:
         """In GiB. A GPU's peaks are those since the last call; a CPU rank's is its process's since the start."""
-        allocated = reserved = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-            1 if sys.platform == "darwin" else 1024
-        )
+        unit = 1 if sys.platform == "darwin" else 1024
+        allocated = reserved = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
         if self.rank.device.type == "cuda":
             allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
             torch.cuda.reset_peak_memory_stats()

@@ -1,42 +1,27 @@
 """The roles that are not trained: the reference, a policy that is only evaluated, and a reward model."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from verl_like.batch import Batch
 from verl_like.dispatch import Output, by_tokens, worker_method
 from verl_like.models.heads import ValueHead, language_head
-from verl_like.models.packed_model import Head
 from verl_like.models.source import ModelSource
 from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import ModelPlan
 from verl_like.training import tensor_store
-from verl_like.training.sharded_model import ShardedModel
-from verl_like.workers.base import Worker
+from verl_like.workers.model import ModelWorker
 
 
-class FrozenWorker(Worker):
-    def __init__(self, rank: Rank, source: ModelSource, plan: ModelPlan, make_head: Callable[[Any], Head]) -> None:
-        super().__init__(rank)
-        rank.make_room()
-        self.share_size = plan.sequence_parallel
-        self.model = ShardedModel(rank, source, plan, make_head)
-
-    def park(self) -> None:
-        self.model.park()
-
-
-class ReferenceWorker(FrozenWorker):
+class ReferenceWorker(ModelWorker):
     def __init__(self, rank: Rank, source: ModelSource, plan: ModelPlan, vocabulary: int, temperature: float) -> None:
         super().__init__(rank, source, plan, partial(language_head, vocabulary, temperature, plan.compile, False))
 
     @worker_method(by_tokens())
     def log_probs(self, batch: Batch) -> Output:
         """Gives the column `log_probs`."""
-        self.rank.make_room(self)
-        return self.model.infer(batch, "log_probs")
+        return self._infer(batch, "log_probs")
 
     @worker_method()
     def load(self, folder: Path, contents: Collection[str]) -> None:
@@ -46,12 +31,11 @@ class ReferenceWorker(FrozenWorker):
             self.model.version += 1
 
 
-class RewardModelWorker(FrozenWorker):
+class RewardModelWorker(ModelWorker):
     def __init__(self, rank: Rank, source: ModelSource, plan: ModelPlan) -> None:
         super().__init__(rank, source, plan, lambda model: ValueHead())
 
     @worker_method(by_tokens())
     def values(self, batch: Batch) -> Output:
         """Gives the column `values`. A token's value is read one position before it."""
-        self.rank.make_room(self)
-        return self.model.infer(batch, "values")
+        return self._infer(batch, "values")

@@ -1,4 +1,4 @@
-"""What the trained roles share: a sharded model with its optimizer, and their checkpoints."""
+"""What the trained roles share: an optimizer, and checkpoints."""
 
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
@@ -20,25 +20,21 @@ from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import ModelPlan
 from verl_like.training import tensor_store
 from verl_like.training.learner import Learner
-from verl_like.training.sharded_model import ShardedModel
-from verl_like.workers.base import Worker
+from verl_like.workers.model import ModelWorker
 
 
-class LearningWorker(Worker):
+class LearningWorker(ModelWorker):
     def __init__(
         self, rank: Rank, source: ModelSource, plan: ModelPlan, optim: OptimConfig, make_head: Callable[[Any], Head]
     ) -> None:
-        super().__init__(rank)
-        rank.make_room()
-        self.share_size = plan.sequence_parallel
-        self.model = ShardedModel(rank, source, plan, make_head)
+        super().__init__(rank, source, plan, make_head)
         self.learner = Learner(self.model, optim)
         self._saving_group = rank.private_group(f"saving {type(self).__name__}")
         self._saving: Future[Any] | None = None
         self._failure: str | None = None
 
     def park(self) -> None:
-        self.model.park()
+        super().park()
         self.learner.park()
 
     @worker_method()
@@ -79,9 +75,8 @@ class LearningWorker(Worker):
         if "optimizer" in contents:
             self.learner.restore()
             optimizer = self.learner.optimizer
-            tensors |= {
-                f"optimizer.{name}": t for name, t in (optimizer.moments | {"updates": optimizer.updates}).items()
-            }
+            state = optimizer.moments | {"updates": optimizer.updates}
+            tensors |= {f"optimizer.{name}": tensor for name, tensor in state.items()}
         return tensors
 
     def _whole_adapter(self) -> dict[str, Tensor]:
