@@ -13,6 +13,7 @@ from support.models import tiny
 from support.runs import column, saved_tensors, toy_settings, train
 from support.workers import inside
 from verl_like.errors import InputError, RunError
+from verl_like.models.plain import plain_model
 from verl_like.trainer import run_folder
 from verl_like.trainer.run_folder import RunFolder
 
@@ -198,3 +199,30 @@ def test_a_folder_that_a_rank_cannot_see_is_refused(pool, tmp_path, monkeypatch)
             train(ranks, toy_settings(tmp_path, SAVING))
     finally:
         set_blind(False)
+
+
+def test_format_1_resumes(pool, tmp_path, whole_run):
+    """Released checkpoints look like this. Whatever changes it needs a new format version, and a migration."""
+    folder = shutil.copytree(whole_run[0] / "global_step_7", tmp_path / "run/global_step_7")
+    weights = dict(plain_model(tiny()).named_parameters())
+    prefixes = ("model", "optimizer.exp_avg", "optimizer.exp_avg_sq")
+    assert set(saved_tensors(folder / "actor")) == {
+        "optimizer.updates",
+        *(f"{p}.{w}" for p in prefixes for w in weights),
+    }
+    size, contents = sum(weight.numel() for weight in weights.values()), ["model", "optimizer", "extra"]
+    progress = {"run_id": "abc", "step": 7, "position": {"epoch": 1, "offset": 6}, "kl_coefficient": 0.25}
+    state = {
+        "format_version": 1,
+        "progress": progress | {"skipped_updates": {"actor": 0, "critic": 0}},
+        "roles": {
+            "actor": {"contents": contents, "parameters": size},
+            "critic": {"contents": contents, "parameters": size + 129},
+        },
+        "settings": {"data": {"train_batch_size": 2}},
+        "versions": {"verl_like": "0.1.0"},
+    }
+    (folder / "state.json").write_text(json.dumps(state))
+    ((step, metrics),) = train(pool(1), toy_settings(tmp_path, PPO)).items()
+    assert (step, metrics["training/epoch"], metrics["actor/reward_kl_penalty_coeff"]) == (8, 1, 0.25)
+    assert metrics["critic/score/mean"] == whole_run[1][8]["critic/score/mean"]

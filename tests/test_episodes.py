@@ -193,6 +193,7 @@ def test_a_simulated_user_speaks_until_the_answer_is_right(tmp_path):
     assert text_of(episode, True) == "#### 4</s>#### 3</s>"
     assert text_of(episode, False).startswith("\n<|user|>That is not right.")
     assert episode.extra_fields["turn_scores"] == [0, 1]
+    assert [(call.name, call.of_interaction) for call in episode.calls] == [("interaction_gsm8k", True)] * 2
 
 
 def test_the_length_limit_counts_the_schemas(tmp_path):

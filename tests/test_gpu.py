@@ -131,7 +131,7 @@ def test_the_engine_follows_large_weight_changes_through_sleep(gpu, name):
 
 @pytest.mark.parametrize("quantization", ["fp8", "int8"])
 def test_8_bit_weights_are_fresh_after_each_sync_and_memory_stays_flat(gpu, quantization):
-    folder = tiny(hidden_size=512, intermediate_size=4096, num_hidden_layers=8, initializer_range=0.02)
+    folder = tiny(hidden_size=512, head_dim=128, intermediate_size=4096, num_hidden_layers=8, initializer_range=0.02)
     layer_bytes = 2 * 3 * 512 * 4096  # in bfloat16, without the small attention; the embedding is smaller
 
     def sync_again(rank):

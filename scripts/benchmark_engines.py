@@ -1,9 +1,9 @@
-"""Time vLLM's generation in bfloat16, FP8 and INT8 on one GPU, with random models of Qwen2.5's shapes.
+"""Time generation alone on one GPU: the native engine, and vLLM in bfloat16, FP8 and INT8.
 
-    python scripts/benchmark_8bit.py 1.5B 7B
+    python scripts/benchmark_engines.py 1.5B 7B
 
-Every response has the same length, so each precision does the same work. The gap is the mean absolute difference
-between the engine's log-probs and those of transformers in bfloat16.
+The models are random, with Qwen2.5's shapes. Every response has the same length, so each engine does the same work. The
+gap is the mean absolute difference between the engine's log-probs and those of transformers in bfloat16.
 """
 
 import argparse
@@ -13,7 +13,6 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,23 +25,28 @@ from verl_like.models.plain import plain_outputs
 from verl_like.models.source import ModelSource
 from verl_like.parallel.rank import Rank, open_store
 from verl_like.planning.plan import GIB, EnginePlan
-from verl_like.rollout.engine import Completion, Request, Sampling
+from verl_like.rollout.engine import Completion, Engine, Request, Sampling
+from verl_like.rollout.native import NativeEngine
 from verl_like.rollout.vllm_engine import VllmEngine
 
 # Prompts, responses to each, prompt tokens and response tokens.
 WORKLOADS = {"few": (2, 8, 100, 256), "many": (32, 8, 100, 128), "long prompts": (32, 8, 1920, 16)}
-PLAN = EnginePlan("vllm", "bfloat16", max_length=2048, prefill_tokens=16384, cache_bytes=6 * GIB, graphs=True)
+SIZES = {"max_length": 2048, "prefill_tokens": 16384, "cache_tokens": 110_000, "cache_bytes": 6 * GIB}
+PLANS = [
+    EnginePlan(name, "bfloat16", graphs=True, quantization=quantization, **SIZES)
+    for name, quantization in (("vllm", None), ("vllm", "fp8"), ("vllm", "int8"), ("native", None))
+]
 SEEDS = itertools.count()
 
 
 def timed(work: Callable[..., object], *arguments: Any) -> float:
-    start = time.monotonic()
+    before = time.monotonic()
     work(*arguments)
     torch.cuda.synchronize()
-    return time.monotonic() - start
+    return time.monotonic() - before
 
 
-def generate(engine: VllmEngine, sizes: tuple[int, ...], log_probs: bool) -> list[tuple[Request, Completion]]:
+def generate(engine: Engine, sizes: tuple[int, ...], log_probs: bool) -> list[tuple[Request, Completion]]:
     """New prompts at each call, so that none is in the cache."""
     count, responses, length, tokens = sizes
     prompts = np.random.default_rng(next(SEEDS)).integers(VOCABULARY, size=(count, length), dtype=np.int32)
@@ -56,25 +60,29 @@ def generate(engine: VllmEngine, sizes: tuple[int, ...], log_probs: bool) -> lis
 
 
 @torch.no_grad()
-def log_prob_gap(engine: VllmEngine, model: Any) -> float:
+def log_prob_gap(engine: Engine, model: Any) -> float:
     requests, ended = zip(*generate(engine, (8, 1, 100, 64), True), strict=True)
     batch = Batch.from_lists([r.prompt_ids for r in requests], range(len(ended)), [c.token_ids for c in ended])
     expected = plain_outputs(model, batch, VOCABULARY)["log_probs"].numpy()
     return float(np.abs(np.concatenate([c.log_probs for c in ended]) - expected).mean())
 
 
-def measure(rank: Rank, model: Any, plan: EnginePlan) -> dict[str, float]:
+def start(rank: Rank, model: Any, plan: EnginePlan) -> Engine:
     with tempfile.TemporaryDirectory() as folder:
         model.config.architectures = [type(model).__name__]
         model.config.save_pretrained(folder)
-        engine = VllmEngine(rank, ModelSource(folder), plan, RolloutConfig(), VOCABULARY, [0])
+        if plan.name == "native":
+            return NativeEngine(rank.device, ModelSource(folder), plan, VOCABULARY, [0])
+        return VllmEngine(rank, ModelSource(folder), plan, RolloutConfig(), VOCABULARY, [0])
+
+
+def measure(engine: Engine, model: Any, plan: EnginePlan) -> dict[str, float]:
+    """Each time is the shorter of two, because kernels are compiled on their first use."""
     found = {"sync": min(timed(engine.load_weights, model.named_parameters()) for _ in range(2))}
-    generate(engine, (32, 8, 600, 8), True)  # kernels are compiled on their first use
     for name, sizes in WORKLOADS.items():
-        # A run with 8 bits always asks for log-probs, for importance sampling. One in bfloat16 need not.
-        for log_probs in (True,) if plan.quantization else (True, False):
-            seconds = min(timed(generate, engine, sizes, log_probs) for _ in range(2))
-            found[name if log_probs else f"{name}, no log-probs"] = seconds
+        found[name] = min(timed(generate, engine, sizes, True) for _ in range(2))
+        if plan.name == "vllm" and not plan.quantization:  # only 8 bits need them, for importance sampling
+            found[f"{name}, no log-probs"] = min(timed(generate, engine, sizes, False) for _ in range(2))
     return found | {"gap": log_prob_gap(engine, model)}
 
 
@@ -87,11 +95,10 @@ def main() -> None:
     rank = Rank(0, 1, "cuda", store)
     for shape in shapes:
         model = random_model(shape)
-        for quantization in (None, "fp8", "int8"):
-            found = measure(rank, model, replace(PLAN, quantization=quantization))
-            print(
-                shape, quantization or "bf16", *(f"| {name} {value:.3g}" for name, value in found.items()), flush=True
-            )
+        for plan in PLANS:
+            found = measure(start(rank, model, plan), model, plan)
+            figures = (f"| {name} {value:.3g}" for name, value in found.items())
+            print(shape, plan.name, plan.quantization or plan.dtype, *figures, flush=True)
             gc.unfreeze()
             gc.collect()
             torch.cuda.empty_cache()
