@@ -93,12 +93,15 @@ def main() -> None:
     store, port = open_store("127.0.0.1", 1)
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     rank = Rank(0, 1, "cuda", store)
+    first = None  # it stays: vLLM's one pool for CUDA graphs cannot be used again once it is empty
     for shape in shapes:
         model = random_model(shape)
         for plan in PLANS:
-            found = measure(start(rank, model, plan), model, plan)
+            engine = start(rank, model, plan)
+            first, found = first or engine, measure(engine, model, plan)
             figures = (f"| {name} {value:.3g}" for name, value in found.items())
             print(shape, plan.name, plan.quantization or plan.dtype, *figures, flush=True)
+            del engine
             gc.unfreeze()
             gc.collect()
             torch.cuda.empty_cache()

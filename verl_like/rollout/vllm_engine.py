@@ -59,6 +59,8 @@ class VllmEngine:
         for name, module in self._model.named_modules():
             if name.endswith("logits_processor"):
                 module.register_forward_hook(partial(_mask_spare_ids, vocabulary))
+        if plan.quantization:
+            _reset_cache_scales(self._model)
         self._running: dict[str, Request] = {}
         self._asleep: set[str] = set()
         self._loaded = False
@@ -167,6 +169,15 @@ class VllmEngine:
 
 def _opened(pictures: tuple[Picture, ...]) -> list[Any]:
     return [picture.open() for picture in pictures]
+
+
+def _reset_cache_scales(model: Any) -> None:
+    """Under FP8, the random start also fills the scales of an 8-bit KV cache, and no sync replaces them."""
+    from vllm.model_executor.layers.attention.attention import Attention, set_default_quant_scales
+
+    for module in model.modules():
+        if isinstance(module, Attention):
+            set_default_quant_scales(module)
 
 
 def _check_quantized(model: Any, quantization: str) -> None:
