@@ -41,3 +41,5 @@ def test_every_sync_quantizes_afresh_into_the_same_buffers(pool):
     for seed in (0, 1):
         actor.become(tiny(seed=seed))
         assert 1e-4 < log_prob_gaps(tiny(seed=seed), requests, generate(rollout, requests)).mean() < 0.03
+    next_engine = start_rollout(ranks, name="vllm", tensor_parallel=2)
+    assert log_prob_gaps(tiny(seed=1), requests, generate(next_engine, requests)).max() < 1e-4
