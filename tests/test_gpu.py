@@ -1,5 +1,7 @@
 """What exists only on a GPU: the bfloat16 kernels, CUDA graphs, sleep and offloading."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -125,6 +127,8 @@ def test_the_engine_follows_large_weight_changes_through_sleep(gpu, name):
         assert gaps.mean() < 0.02
         assert log_prob_gaps(tiny(seed=0), requests, ended).mean() > 0.3
         seen.append(np.concatenate(tokens_of(ended)))
+        unasked = generate(rollout, [replace(request, log_probs=False) for request in requests])
+        assert (np.concatenate(tokens_of(unasked)) == seen[-1]).mean() > 0.8  # rounding may send one another way
         assert inside(gpu, freed_by_sleep)[0] >= 2**28
     assert (seen[0] == seen[2]).mean() > 0.9
 

@@ -1,6 +1,7 @@
 """Both engines behind the sharding manager, on real ranks."""
 
 import contextlib
+from dataclasses import replace
 
 import pytest
 
@@ -58,7 +59,7 @@ def setup(request, cluster, running, name):
 def test_greedy_output_equals_transformers(setup):
     _, actor, rollout, family = setup
     actor.become(tiny(family))
-    requests = make_requests()
+    requests = [replace(request, log_probs=request.id % 2 == 0) for request in make_requests((1, 7, 17, 33, 120))]
     assert tokens_of(generate(rollout, requests)) == engines.transformers_greedy(tiny(family), requests)
 
 

@@ -1,4 +1,4 @@
-"""vLLM in this process. Only this file and vllm_int8.py import it, or rely on its private names."""
+"""vLLM in this process. Only the files named `vllm_*` import it, or rely on its private names."""
 
 import gc
 import os
@@ -47,6 +47,8 @@ class VllmEngine:
         from vllm.config import VllmConfig, set_current_vllm_config
         from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 
+        from verl_like.rollout.vllm_shortcuts import add_shortcuts
+
         # A process's engines would share their rotary tables, and our random start would fill one that was reloaded.
         _ROPE_DICT.clear()
         self._plan, self._stop_ids, self._skeleton = plan, list(stop_ids), source.skeleton()
@@ -55,6 +57,7 @@ class VllmEngine:
         with self._configured():
             self._llm = LLM(**_arguments(rank, source, plan, config))
         self._engine = self._llm.llm_engine
+        add_shortcuts(self._engine.engine_core.engine_core.scheduler, stop_ids)
         self._model = self._llm.apply_model(lambda model: model)[0]
         # Experts and 8-bit weights are laid out anew after loading, which only vLLM's slower reloading does again.
         has_experts = any(parameter.ndim == 3 for parameter in self._skeleton.get_decoder().parameters())
