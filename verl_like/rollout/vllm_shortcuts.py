@@ -59,11 +59,8 @@ class _Shortcuts:
 
     def _goes_on(self, request: Any, tokens: list[int]) -> bool:
         """Takes the token, if it is neither a response's first nor its last, and nothing else is due."""
-        if (
-            len(tokens) != 1
-            or tokens[0] in self._stop_ids
-            or not 0 < request.num_output_tokens < request.max_tokens - 1
-        ):
+        in_the_middle = 0 < request.num_output_tokens < request.max_tokens - 1
+        if not in_the_middle or len(tokens) != 1 or tokens[0] in self._stop_ids:
             return False
         if request.status is not RUNNING or request.async_tokens_to_discard or request.mm_features:
             return False
