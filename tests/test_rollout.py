@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import replace
 
+import psutil
 import pytest
 
 from support import engines
@@ -56,6 +57,10 @@ def setup(request, cluster, running, name):
     return running(name)
 
 
+def mapped_files(rank):
+    return [mapping.path for mapping in psutil.Process().memory_maps()]
+
+
 def test_greedy_output_equals_transformers(setup):
     _, actor, rollout, family = setup
     actor.become(tiny(family))
@@ -96,6 +101,12 @@ def test_log_probs_follow_top_k_and_top_p(setup):
     _, actor, rollout, family = setup
     actor.become(tiny(family))
     engines.assert_samples_exactly(rollout, tiny(family), engines.TRUNCATIONS[-1], 300)
+
+
+@pytest.mark.slow
+def test_vllm_holds_no_shared_memory_under_a_name_that_the_next_run_needs(cluster, needs_vllm, running):
+    ranks, *_ = running("vllm with tensor parallelism")
+    assert not any("cpushm" in path for paths in inside(ranks, mapped_files) for path in paths)
 
 
 def test_generating_while_asleep_is_refused(setup):

@@ -207,8 +207,11 @@ def _prepare_process(on_gpu: bool) -> None:
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # vLLM would compile its sampler for half a minute
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     from vllm import _custom_ops
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
     _custom_ops._supports_onednn = False  # oneDNN keeps packed copies of weights, which a sync would leave stale
+    # Use gloo. With AVX-512, ranks would meet in shared memory that has the same name in every run, and outlives it.
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
 
 
 def _arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: RolloutConfig) -> dict[str, Any]:
