@@ -11,7 +11,7 @@ from support.batches import assert_equal, plain_update, random_batch, relative_e
 from support.engines import TRUNCATIONS, generate, log_prob_gaps, make_requests, native_engine, tokens_of
 from support.features import REWARD, settings_for
 from support.kernels import check_fused_draw, check_split_kv
-from support.models import FAMILIES, tiny
+from support.models import FAMILIES, tiny, tiny_caller
 from support.quantized import assert_each_sync_equals_a_fresh_load
 from support.runs import column, fine_tune, toy_rows, toy_settings, train, write_rows
 from support.vision import pictured_rows, tiny_vlm
@@ -183,6 +183,21 @@ def test_what_is_not_trained_also_comes_back_after_sleep(gpu, tmp_path, name, fr
     }
     steps = train(gpu, toy_settings(tmp_path, changes | frozen))
     assert max(column(steps, "training/rollout_log_probs_diff_mean")) < 0.02
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_vllm_follows_training_with_tools(gpu, tmp_path, family):
+    changes = settings_for(("multi-turn", "vllm"), tmp_path) | {
+        "A.model.path": str(tiny_caller(family)),
+        "A.actor.fsdp_config.dtype": "bfloat16",
+        "A.actor.use_torch_compile": False,
+        "A.rollout.n": 16,
+        "A.rollout.calculate_log_probs": False,  # most requests take the scheduler's shortcuts
+        "trainer.device": "cuda",
+    }
+    steps = train(gpu, toy_settings(tmp_path, changes, REWARD))
+    assert max(column(steps, "training/rollout_log_probs_diff_mean")) < 0.02
+    assert min(column(steps, "tools/calc_gsm8k_reward/calls")) > 0
 
 
 def test_lora_vision_tools_a_critic_and_resuming_work_together(gpu, tmp_path):
