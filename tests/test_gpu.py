@@ -192,7 +192,6 @@ def test_vllm_follows_training_with_tools(gpu, tmp_path, family):
         "A.actor.fsdp_config.dtype": "bfloat16",
         "A.actor.use_torch_compile": False,
         "A.rollout.n": 16,
-        "A.rollout.calculate_log_probs": False,  # most requests take the scheduler's shortcuts
         "trainer.device": "cuda",
     }
     steps = train(gpu, toy_settings(tmp_path, changes, REWARD))

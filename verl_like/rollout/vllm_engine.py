@@ -47,7 +47,7 @@ class VllmEngine:
         from vllm.config import VllmConfig, set_current_vllm_config
         from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 
-        from verl_like.rollout.vllm_shortcuts import add_shortcuts
+        from verl_like.rollout.vllm_bursts import decode_in_bursts
 
         # A process's engines would share their rotary tables, and our random start would fill one that was reloaded.
         _ROPE_DICT.clear()
@@ -57,7 +57,7 @@ class VllmEngine:
         with self._configured():
             self._llm = LLM(**_arguments(rank, source, plan, config))
         self._engine = self._llm.llm_engine
-        add_shortcuts(self._engine.engine_core.engine_core.scheduler, stop_ids)
+        decode_in_bursts(self._engine.engine_core.engine_core)
         self._model = self._llm.apply_model(lambda model: model)[0]
         # Experts and 8-bit weights are laid out anew after loading, which only vLLM's slower reloading does again.
         has_experts = any(parameter.ndim == 3 for parameter in self._skeleton.get_decoder().parameters())
@@ -217,6 +217,8 @@ def _prepare_process(on_gpu: bool) -> None:
 def _arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: RolloutConfig) -> dict[str, Any]:
     from vllm import EngineArgs
 
+    from verl_like.rollout import vllm_bursts
+
     on_gpu = rank.device.type == "cuda"
     extra = {name: value for name, value in config.engine_kwargs.vllm.items() if value is not None}
     if unknown := sorted(extra.keys() - EngineArgs.__dataclass_fields__.keys()):
@@ -247,6 +249,8 @@ def _arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: Rollou
         "enforce_eager": not plan.graphs,
         "disable_log_stats": True,
     }
+    if vllm_bursts.SUPPORTED:
+        arguments["async_scheduling"] = False  # a burst runs ahead of the device by itself
     if has_vision(source.config()):
         arguments |= {
             "skip_tokenizer_init": False,
