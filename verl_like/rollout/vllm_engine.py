@@ -266,7 +266,7 @@ def _arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: Rollou
         arguments["quantization"] = plan.quantization
     if plan.graphs:
         sizes = list(config.cudagraph_capture_sizes or batch_sizes(plan.max_requests))
-        # Mode 0 takes vLLM's own kernels: compiling would cost half a minute, and the host sets the pace.
+        # Mode 0 takes vLLM's own kernels: compiling would add half a minute to every start.
         arguments["compilation_config"] = {
             "mode": 0,
             "cudagraph_mode": "FULL_DECODE_ONLY",
