@@ -2,6 +2,7 @@
 
 import ipaddress
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -44,23 +45,30 @@ def pause(command, folder):
     command.wait_until((folder / "paused").exists)
 
 
+def last_checkpoint(verb, command):
+    return max(map(int, re.findall(rf"{verb} .*global_step_(\d+)\.", command.output)), default=0)
+
+
 @pytest.mark.parametrize(("kills", "ranks"), [(2, 1), pytest.param(20, 2, marks=pytest.mark.slow)])
 def test_killed_at_random_moments_a_run_ends_with_the_same_weights(pool, tmp_path, kills, ranks):
     changes = SAVING | {"trainer.total_training_steps": 6 * kills + 4, "trainer.n_gpus_per_node": ranks}
-    draw = random.Random(0)
+    draw, saved = random.Random(0), 0
     for kill in range(kills):
         with start(tmp_path, changes) as command:
             command.wait_for("step:")
             command.family()
+            assert last_checkpoint("Resuming from", command) >= saved
             if kill % 2:
+                command.wait_for("Saved ")  # on a slow disk, this comes long after the step's metrics
                 command.wait_until(lambda: any(tmp_path.glob("run/*.unfinished")))
             time.sleep(draw.uniform(0, 0.03 if kill % 2 else 0.6))
             # The driver alone is killed: all that it started must notice.
             command.process.kill()
             assert command.status() == -signal.SIGKILL
+        saved = max(saved, last_checkpoint("Saved", command))
     with start(tmp_path, changes) as command:
         assert command.status() == 0, command.output
-        assert "Resuming from" in command.output
+        assert last_checkpoint("Resuming from", command) >= saved > 0
     assert_ends_like_an_uninterrupted_run(pool(ranks), tmp_path, changes)
 
 
