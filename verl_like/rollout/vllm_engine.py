@@ -46,11 +46,14 @@ class VllmEngine:
         from vllm import LLM
         from vllm.config import VllmConfig, set_current_vllm_config
         from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
+        from vllm.v1.worker import gpu_worker
 
         from verl_like.rollout.vllm_bursts import decode_in_bursts
 
         # A process's engines would share their rotary tables, and our random start would fill one that was reloaded.
         _ROPE_DICT.clear()
+        # Kernels compile when first used. The warm-up would also compile those for penalties, grammars and the like.
+        gpu_worker.warmup_kernels = lambda *_: None
         self._plan, self._stop_ids, self._skeleton = plan, list(stop_ids), source.skeleton()
         # On a CPU without AVX-512, vLLM's experts look for a current configuration in every forward pass.
         self._configured: Any = nullcontext if self._on_gpu else partial(set_current_vllm_config, VllmConfig())
