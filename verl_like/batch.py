@@ -125,6 +125,15 @@ class Batch:
         """[N] to [T], zero on the tokens that are not trained."""
         return torch.where(self.mask, per_sample[self.sample_of_token], 0)
 
+    def per_token_columns(self) -> dict[str, Tensor]:
+        """Every column as [T]: a sample's value is repeated on each of its tokens.
+
+        `groups` is left out, because each selection numbers the groups anew.
+        """
+        samples = self.samples.exclude("groups")
+        repeated = {name: column[self.sample_of_token] for name, column in samples.items()}
+        return repeated | dict(self.tokens.items())
+
     def prompts(self) -> tuple[Tensor, ...]:
         return self.prompt_ids.split(self.prompt_lengths.tolist())
 

@@ -85,11 +85,15 @@ def pieces(batch: Batch, max_cost: float, max_samples: int | None = None, key_co
     return found
 
 
-def by_tokens(*columns: str) -> Callable[[Batch, int], tuple[list[Batch], Gather]]:
-    """Give each share about equally many tokens, with only `columns`. The method returns an `Output`."""
+def by_tokens(*columns: str, all_columns: bool = False) -> Callable[[Batch, int], tuple[list[Batch], Gather]]:
+    """Give each share about equally many tokens. The method returns an `Output`.
+
+    Only `columns` are sent, unless `all_columns` is set.
+    """
 
     def split(batch: Batch, shares: int) -> tuple[list[Batch], Gather]:
-        batch = batch.keep(columns)
+        if not all_columns:
+            batch = batch.keep(columns)
         # Pieces of half a share balance well, and seldom repeat a prompt.
         total = batch.num_tokens + len(batch.prompt_ids)
         longest_prompt = int(batch.prompt_lengths.max()) if len(batch) else 0

@@ -20,9 +20,11 @@ MAX_LOG_RATIO = 20.0
 
 def response_means(per_token: Tensor, tokens: Columns) -> Tensor:
     """For each token, the mean over the trained tokens of its response."""
-    response, mask = tokens["starts"].cumsum(0), tokens["mask"]
+    mask = tokens["mask"]
+    response = tokens["starts"].cumsum(0)
     zeros = per_token.new_zeros(len(per_token) + 1)
-    sums, counts = (zeros.index_add(0, response, part) for part in (per_token * mask, mask.to(per_token.dtype)))
+    sums = zeros.index_add(0, response, torch.where(mask, per_token, 0))
+    counts = zeros.index_add(0, response, mask.to(per_token.dtype))
     return (sums / counts.clamp(min=1))[response]
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable
 from statistics import fmean
 
+from verl_like.algorithms.losses import for_actor_loss
 from verl_like.algorithms.schedule import learning_rate
 from verl_like.batch import Batch
 from verl_like.config import Config
@@ -38,6 +39,8 @@ class Updates:
     def run(self, role: str, group: WorkerGroup, mini_batches: Iterable[Batch]) -> list[Output]:
         """One update per mini-batch. Each metric is the mean over the updates that were not skipped."""
         lr = learning_rate(self._config.learner(role).optim, self._step, self._total_steps)
+        if role == "actor":
+            mini_batches = (for_actor_loss(mini_batch, self._config.actor) for mini_batch in mini_batches)
         with self._timed(f"update_{role}"):
             outputs = [self._checked(role, group.update(mini_batch, lr)) for mini_batch in mini_batches]
         if not outputs:

@@ -68,7 +68,8 @@ class Learner:
                 rank.tick()
                 fsdp.reduce_in_backward(model.root, last or not model.plan.keep_gathered)
                 outputs, work = model.forward(micro_batch)
-                tokens = {name: to_device(column, rank.device) for name, column in micro_batch.tokens.items()}
+                columns = micro_batch.per_token_columns()
+                tokens = {name: to_device(column, rank.device) for name, column in columns.items()}
                 value, metrics = loss(outputs, tokens)
                 (value * rank.world_size).backward()  # FSDP averages over the ranks; their parts are to be summed
                 results.add(places, outputs, work)

@@ -1,6 +1,5 @@
 """Cutting one rank's part of a batch into forward passes."""
 
-import torch
 from torch import Tensor
 
 from verl_like.batch import Batch
@@ -30,5 +29,10 @@ def micro_batches(batch: Batch, max_tokens: int, max_samples: int | None, key_co
 def filler(like: Batch) -> Batch:
     """A micro-batch of weight 0, for a rank that has run out of work but must join the collectives."""
     batch = Batch.from_lists([[0, 0]], [0], [[0, 0]])
-    columns = {name: column for name, column in like.tokens.items() if name not in batch}
-    return batch.with_tokens(**{name: torch.zeros(2, dtype=column.dtype) for name, column in columns.items()})
+    samples = {name: _zeros(len(batch), column) for name, column in like.samples.items() if name not in batch}
+    tokens = {name: _zeros(batch.num_tokens, column) for name, column in like.tokens.items() if name not in batch}
+    return batch.with_samples(**samples).with_tokens(**tokens)
+
+
+def _zeros(rows: int, like: Tensor) -> Tensor:
+    return like.new_zeros(rows, *like.shape[1:])

@@ -13,11 +13,6 @@ from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import ModelPlan
 from verl_like.workers.learning import LearningWorker
 
-UPDATE_COLUMNS = (
-    "advantages", "old_log_probs", "ref_log_probs", "rollout_weights", "selected", "starts",
-    "loss_weights", "policy_weights", "mean_weights",
-)  # fmt: skip
-
 
 class ActorWorker(LearningWorker):
     def __init__(
@@ -40,7 +35,7 @@ class ActorWorker(LearningWorker):
         with adapter_off(self.model.model):
             return self._infer(batch, "log_probs")
 
-    @worker_method(by_tokens(*UPDATE_COLUMNS))
+    @worker_method(by_tokens(all_columns=True))
     def update(self, mini_batch: Batch, lr: float) -> Output:
         """One optimizer step. Gives `log_probs` and `entropy` from before it, which are the old ones by default."""
         self.rank.make_room(self)

@@ -14,7 +14,7 @@ from verl_like.dispatch import Output, by_tokens, worker_method
 from verl_like.models.source import ModelSource
 from verl_like.parallel.fsdp import gather
 from verl_like.parallel.rank import Rank
-from verl_like.workers.actor import UPDATE_COLUMNS, ActorWorker
+from verl_like.workers.actor import ActorWorker
 from verl_like.workers.base import Worker
 
 ELEMENTS = 2**22
@@ -48,7 +48,7 @@ class CollectiveProbe(Worker):
 
 
 class GradientProbe(ActorWorker):
-    @worker_method(by_tokens(*UPDATE_COLUMNS))
+    @worker_method(by_tokens(all_columns=True))
     def backward(self, mini_batch: Batch) -> Output:
         """An update without its optimizer step."""
         for parameter in self.model.parameters.values():
