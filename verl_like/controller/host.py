@@ -1,10 +1,8 @@
 """The Ray actor that holds one rank and all the roles on it."""
 
-import ctypes
 import gc
 import logging
 import os
-import signal
 import sys
 import threading
 import traceback
@@ -16,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from verl_like.parallel.rank import Rank, open_store, usable_cores
+from verl_like.signals import leave_stopping_to_driver
 
 ASIDE = "aside"
 
@@ -25,8 +24,7 @@ class Host:
     """Calls run in order on one thread. Those marked as aside are answered even while that thread is stuck."""
 
     def __init__(self) -> None:
-        # The driver decides what a pre-emption means. Python would let only the main thread say so.
-        ctypes.CDLL(None).signal(int(signal.SIGTERM), ctypes.c_void_p(int(signal.SIG_IGN)))
+        leave_stopping_to_driver()
         logging.basicConfig(format="%(message)s")
         self._rank: Rank | None = None
         self._store: dist.Store | None = None

@@ -13,6 +13,7 @@ from verl_like.config.reward import RewardConfig
 from verl_like.errors import InputError
 from verl_like.rewards.function import KEY, RewardFunction, Style, timed_out
 from verl_like.rewards.outcome import Attempt, Outcome
+from verl_like.signals import leave_stopping_to_driver
 
 LOAD_SECONDS = 300.0
 GRACE_SECONDS = 2.0  # lets coroutines report their own timeouts
@@ -76,7 +77,7 @@ class ScoringProcess:
 
 
 def _serve(pipe: Connection) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: None)  # the driver decides when a pre-empted run stops
+    leave_stopping_to_driver()
     config = RewardConfig.model_validate(pipe.recv())
     try:
         function = RewardFunction(config)

@@ -21,6 +21,7 @@ class Preemption:
 
     def __enter__(self) -> Self:
         self._previous = signal.signal(signal.SIGTERM, self._handle)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # a job inherits its cluster's mask
         return self
 
     def __exit__(self, *exception: object) -> None:
