@@ -2,11 +2,16 @@
 
 import contextlib
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
 
+from support.collectives import Records
+
 TESTS = Path(__file__).parent
+IMPORT_PATH = [TESTS.parent, TESTS, TESTS / "support/site", os.environ.get("PYTHONPATH")]
+COLLECTIVES = tempfile.TemporaryDirectory(prefix="collectives_")
 os.environ.update(
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
@@ -14,8 +19,21 @@ os.environ.update(
     WANDB_MODE="offline",
     OMP_NUM_THREADS="1",  # the models are tiny, and idle threads would spin on the ranks' cores
     RAY_ADDRESS="local",  # never a cluster that happens to run on this machine
-    PYTHONPATH=os.pathsep.join(filter(None, [str(TESTS.parent), str(TESTS), os.environ.get("PYTHONPATH")])),
+    PYTHONPATH=os.pathsep.join(str(path) for path in IMPORT_PATH if path),
+    COLLECTIVES_FOLDER=COLLECTIVES.name,
 )
+
+
+@pytest.fixture(scope="session")
+def collectives():
+    return Records(COLLECTIVES.name)
+
+
+@pytest.fixture(autouse=True)
+def collectives_in_one_order(collectives):
+    """In every test, on shared pools and in commands alike."""
+    yield
+    assert collectives.mismatches() == []
 
 
 @pytest.fixture(scope="session")
