@@ -11,14 +11,13 @@ import torch
 import transformers
 from PIL import Image
 
-from support.batches import FULL_LOSS, assert_equal, plain_update, whole
+from support.batches import FULL_LOSS, assert_equal, plain_update
 from support.engines import generate
 from support.marks import slow_except
 from support.models import EOS, VOCABULARY, tiny
 from support.runs import column, read_rows, toy_rows, toy_settings, train, write_rows
-from support.vision import FAMILIES, pictured_rows, png, prompts_of, tiny_vlm
+from support.vision import FAMILIES, batch_of, loaded_prompts, mini_batch, pictured_rows, png, prompts_of, tiny_vlm
 from support.workers import inside, start_actor, start_rollout
-from verl_like.batch import Batch
 from verl_like.config.schema import DataConfig
 from verl_like.data.files import Record
 from verl_like.data.images import take_pictures
@@ -33,27 +32,6 @@ LAYOUTS = {
     "two ranks": (2, {"training": Limits(40)}),
     "Ulysses": (2, {"sequence_parallel": 2, "recomputed_layers": 2, "training": Limits(30), "keep_gathered": True}),
 }
-
-
-def loaded_prompts(model, folder, counts):
-    prompts = prompts_of(model, folder, pictured_rows(folder, counts))
-    return [prompts[index] for index in range(len(prompts))]
-
-
-def batch_of(prompts, groups, responses):
-    batch = Batch.from_lists([prompt.ids for prompt in prompts], groups, responses)
-    return batch.with_pictures([prompt.images.pictures if prompt.images else () for prompt in prompts])
-
-
-def mini_batch(prompts, lengths=(3, 1)):
-    torch.manual_seed(0)
-    responses = [torch.randint(8, VOCABULARY, (length,)).tolist() for _ in prompts for length in lengths]
-    batch = batch_of(prompts, [index // len(lengths) for index in range(len(responses))], responses)
-    return whole(
-        batch.with_tokens(
-            advantages=batch.spread(torch.randn(len(batch))), ref_log_probs=torch.full([batch.num_tokens], -5.5)
-        )
-    )
 
 
 def assert_plain(actor, model, batch):

@@ -19,3 +19,8 @@ class OutOfMemory(RunError):
 
 class Abandoned(Exception):
     """Work was dropped half-way because the run was asked to stop."""
+
+
+def summary(error: BaseException) -> str:
+    """An exception of other people's code, on one short line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

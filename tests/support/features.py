@@ -11,7 +11,7 @@ REWARD = "def compute_score(solution_str): return len(solution_str) / 100"
 def settings_for(features, folder):
     rows = gsm8k_rows(pictured_rows(folder) if "vision" in features else toy_rows(8))
     uses_vllm = "vllm" in features or ("tensor parallelism" in features and "native" not in features)
-    adapter = {"lora_rank": 4, "exclude_modules": ".*visual.*"}
+    adapter = {"lora_rank": 4}
     tools = {
         "tool_config_path": tool_file(folder, "support.agents.LoggedTool", log=str(folder / "calls")),
         "max_assistant_turns": 3,

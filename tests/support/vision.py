@@ -8,8 +8,10 @@ import torch
 import transformers
 from PIL import Image
 
-from support.models import CALL, EOS, SIZES, favour, new_folder, vary_constants, write_tokenizer
+from support.batches import whole
+from support.models import CALL, EOS, SIZES, VOCABULARY, favour, new_folder, vary_constants, write_tokenizer
 from support.runs import toy_rows, write_rows
+from verl_like.batch import Batch
 from verl_like.config.load import load_part
 from verl_like.data.prompts import Prompts
 from verl_like.data.tokenizer import Tokenizer
@@ -103,3 +105,24 @@ def pictured_rows(folder, counts=(1, 0, 2, 1, 1, 0, 1, 1), column="images"):
 def prompts_of(model, folder, rows, **settings):
     config = load_part({"data": {"train_files": write_rows(folder / "pictured.jsonl", rows)} | settings}).data
     return Prompts(config, Tokenizer(model, images=True), "train")
+
+
+def loaded_prompts(model, folder, counts):
+    prompts = prompts_of(model, folder, pictured_rows(folder, counts))
+    return [prompts[index] for index in range(len(prompts))]
+
+
+def batch_of(prompts, groups, responses):
+    batch = Batch.from_lists([prompt.ids for prompt in prompts], groups, responses)
+    return batch.with_pictures([prompt.images.pictures if prompt.images else () for prompt in prompts])
+
+
+def mini_batch(prompts, lengths=(3, 1)):
+    torch.manual_seed(0)
+    responses = [torch.randint(8, VOCABULARY, (length,)).tolist() for _ in prompts for length in lengths]
+    batch = batch_of(prompts, [index // len(lengths) for index in range(len(responses))], responses)
+    return whole(
+        batch.with_tokens(
+            advantages=batch.spread(torch.randn(len(batch))), ref_log_probs=torch.full([batch.num_tokens], -5.5)
+        )
+    )

@@ -5,6 +5,7 @@ prefill, one new token per request in decoding.
 """
 
 import importlib.util
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from verl_like.batch import offsets_of, spans
 from verl_like.parallel import ulysses
 
 IMPLEMENTATION = "verl_like"
+# torch 2.11 takes fewer key-value heads as they come. Later versions raise unless they are told to.
+_VARLEN_ASKS_FOR_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
 class Scoring(NamedTuple):
@@ -43,7 +46,8 @@ def _attention(
     **unused: Any,
 ) -> tuple[Tensor, None]:
     """[1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
-    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    scoring = Scoring(scale, getattr(module, "mask_window", sliding_window), softcap)
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
     return attend(module, query, key, value, scoring).unsqueeze(0), None
 
@@ -127,8 +131,10 @@ def flash_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, 
 
 
 def torch_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
-    layout = _layout(segments)
-    output = varlen_attn(query.contiguous(), key, value, *layout, scale=scoring.scale, window_size=_window(scoring))
+    options: dict[str, Any] = {"scale": scoring.scale, "window_size": _window(scoring)}
+    if _VARLEN_ASKS_FOR_GQA:
+        options["enable_gqa"] = True
+    output = varlen_attn(query.contiguous(), key, value, *_layout(segments), **options)
     assert isinstance(output, Tensor)
     return output
 
@@ -143,7 +149,7 @@ def by_segment(query: Tensor, key: Tensor, value: Tensor, segments: Segments, sc
         positions = torch.arange(k.shape[2], device=q.device)
         visible = visible_keys(positions[-q.shape[2] :, None], positions, scoring)
         outputs.append(masked_attention(q, k, v, visible, scoring))
-    return torch.cat(outputs, 2).squeeze(0).transpose(0, 1)
+    return torch.cat(outputs, 2).squeeze(0).transpose(0, 1).contiguous()
 
 
 def visible_keys(query_positions: Tensor, key_positions: Tensor, scoring: Scoring) -> Tensor:

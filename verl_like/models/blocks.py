@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from verl_like.models.anchor import anchored
 from verl_like.models.compilation import compile_block
 from verl_like.planning.plan import ModelPlan
 
@@ -26,7 +27,25 @@ def arrange_blocks(model: Any, plan: ModelPlan) -> None:
         forward = partial(compile_block(type(block).forward) if plan.compile else type(block).forward, block)
         if index < plan.recomputed_layers:
             forward = partial(_recomputed, forward, plan.offload_activations)
+        if optional := _optional_modules(block):
+            forward = partial(_with_every_gradient, forward, optional)
         block.forward = forward
+
+
+def _optional_modules(block: nn.Module) -> list[nn.Module]:
+    """Lists of modules within a block, such as experts. One that gets no token is not called."""
+    return [
+        module
+        for name, module in block.named_modules()
+        if isinstance(module, nn.ModuleList | nn.ModuleDict) and ".lora_" not in name
+    ]
+
+
+def _with_every_gradient(
+    forward: Callable[..., Any], optional: list[nn.Module], hidden: Tensor, *arguments: Any, **keywords: Any
+) -> Any:
+    parameters = [parameter for module in optional for parameter in module.parameters()]
+    return forward(anchored(hidden, parameters), *arguments, **keywords)
 
 
 def _recomputed(forward: Callable[..., Any], offload: bool, *arguments: Any, **keywords: Any) -> Any:

@@ -7,35 +7,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
-@cache
-def _configure() -> None:
-    from torch._dynamo import config
-    from torch.fx.experimental import _config as shapes
-
-    config.skip_fsdp_guards = False  # blocks of one class may differ, in their attention window for one
-    config.specialize_float = True
-    config.recompile_limit = 64
-    shapes.use_duck_shape = False  # sizes that are equal by chance must not be taken as always equal
+from verl_like.parallel.torch_private import configure_compiler, mark_rows_dynamic
 
 
 @cache
 def compile_block(forward: Callable[..., Any]) -> Callable[..., Any]:
     """One compilation serves every block of a class, because the block is an argument."""
-    _configure()
+    configure_compiler()
     return torch.compile(forward, dynamic=True)
 
 
 @cache
 def compile_rows(function: Callable[..., Any]) -> Callable[..., Any]:
     """Only the first axis of each tensor argument varies; Inductor fails on a vocabulary of unknown size."""
-    _configure()
+    configure_compiler()
     compiled = torch.compile(function, dynamic=False)
 
     def call(*arguments: Any) -> Any:
         for argument in arguments:
             if isinstance(argument, Tensor) and argument.ndim:
-                torch._dynamo.maybe_mark_dynamic(argument, 0)
+                mark_rows_dynamic(argument)
         return compiled(*arguments)
 
     return call

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from verl_like.models.compilation import compile_rows
+from verl_like.models.families import logit_scale
 from verl_like.planning.memory import HEAD_CHUNK_LOGITS
 
 NEVER = -1e30  # the logit of an id that cannot be sampled; finite, so that 0 times it is 0
@@ -26,8 +27,8 @@ class LogitRule:
     @classmethod
     def of(cls, model: Any, vocabulary: int) -> "LogitRule":
         config = model.config.get_text_config()
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return cls(min(vocabulary, config.vocab_size), scale, getattr(config, "final_logit_softcapping", None))
+        softcap = getattr(config, "final_logit_softcapping", None)
+        return cls(min(vocabulary, config.vocab_size), logit_scale(config), softcap)
 
     @property
     def rows(self) -> int:

@@ -41,3 +41,16 @@ def plain_outputs(model: Any, batch: Batch, vocabulary: int, temperature: float 
         log_probs.append(distribution.gather(1, response.long()[:, None])[:, 0])
         entropies.append(-(distribution.exp() * distribution).sum(1))
     return {"log_probs": torch.cat(log_probs) * batch.mask, "entropy": torch.cat(entropies) * batch.mask}
+
+
+def plain_values(model: Any, batch: Batch) -> Tensor:
+    """A value model's output one position before every response token; 0 where it is not trained. Text only."""
+    prompts, values = batch.prompts(), []
+    for group, response in zip(batch.groups, batch.split(batch.response_ids), strict=True):
+        ids = torch.cat([prompts[group], response]).long()
+        if has_vision(model.config):  # transformers has no value model for them
+            outputs = model.score(model.base_model(ids[None], use_cache=False).last_hidden_state)
+        else:
+            outputs = model(ids[None], use_cache=False).logits
+        values.append(outputs[0, len(prompts[group]) - 1 : -1, 0])
+    return torch.cat(values) * batch.mask

@@ -1,6 +1,5 @@
 """Where a model comes from, and what can be known of it without reading its weights."""
 
-import copy
 import difflib
 import json
 from collections.abc import Iterator
@@ -8,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from huggingface_hub import snapshot_download
@@ -19,8 +18,11 @@ from verl_like.config.roles import ModelConfig
 from verl_like.errors import InputError
 from verl_like.models.attention import IMPLEMENTATION
 from verl_like.models.blocks import blocks_of
+from verl_like.models.families import head_layout, mark_windows
 from verl_like.models.heads import value_layer
 from verl_like.models.lora import Lora, add_adapter
+from verl_like.models.shrinking import shrunken
+from verl_like.models.transformers_private import carries_state
 from verl_like.models.vision import FAMILIES, Vision, has_vision
 from verl_like.planning.plan import ModelShape
 
@@ -40,6 +42,7 @@ class ModelSource:
 
     lora: Lora | None = None
     freeze_vision: bool = False
+    shrunken: bool = False  # the same architecture at a tiny size, for which there are no weights
 
     @classmethod
     def of(cls, config: ModelConfig, key: str, values: bool = False, freeze_vision: bool = False) -> "ModelSource":
@@ -88,29 +91,37 @@ class ModelSource:
                 known.update(value)
             else:
                 setattr(target, name, known | value if isinstance(known, dict) and isinstance(value, dict) else value)
-        return config
+        return shrunken(config) if self.shrunken else config
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
-        """The model with its parameters on the meta device and its buffers real. Dropout is off for good."""
-        config = copy.deepcopy(self.config())
-        self._refuse_by_config(config)
-        if self.values:
-            config.num_labels = 1
-        factory = AutoModelForTokenClassification if self.values else AutoModelForCausalLM
-        factory = AutoModelForImageTextToText if has_vision(config) else factory
+        """The stock skeleton with our attention."""
+        config = self.config()
+        self.refuse_by_config(config)
         try:
-            with _meta_parameters():
-                model = factory.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
-                if self.values and has_vision(config):  # transformers has no such class for them
-                    model.score = nn.Linear(model.lm_head.in_features, 1, dtype=dtype)
-                    del model.lm_head
+            model = self.stock_skeleton(config, dtype=dtype)
         except ValueError as error:
             raise InputError(f"{self.key}.path: cannot build a {config.model_type} model: {error}"[:400]) from None
-        if not model.is_backend_compatible() or getattr(model, "_is_stateful", False):
-            self._refuse(config, "its layers do not all go through transformers' attention interface")
+        if not model.is_backend_compatible() or carries_state(model):
+            self.refuse(config, "its layers do not all go through transformers' attention interface")
         if any(name.endswith("sinks") for name, _ in model.named_parameters()):
-            self._refuse(config, "attention sinks are not supported")
+            self.refuse(config, "attention sinks are not supported")
         model.set_attn_implementation({"text_config": IMPLEMENTATION} if has_vision(config) else IMPLEMENTATION)
+        mark_windows(model)
+        return model
+
+    def stock_skeleton(self, config: Any, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
+        """The model with its parameters on the meta device and its buffers real. Dropout is off for good."""
+        factory = AutoModelForCausalLM
+        if self.values:
+            config.num_labels = 1
+            factory = AutoModelForTokenClassification
+        if has_vision(config):
+            factory = AutoModelForImageTextToText
+        with _meta_parameters():
+            model = factory.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code, **options)
+            if self.values and has_vision(config):  # transformers has no such class for them
+                model.score = nn.Linear(model.lm_head.in_features, 1, dtype=dtype)
+                del model.lm_head
         return model.eval()
 
     def trainable(self, dtype: torch.dtype = torch.float32, frozen_dtype: torch.dtype | None = None) -> Any:
@@ -156,22 +167,26 @@ class ModelSource:
             frozen_parameters=sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad),
         )
 
-    def _refuse_by_config(self, config: Any) -> None:
+    def refuse_by_config(self, config: Any) -> None:
         text = config.get_text_config()
         if (text is not config and not has_vision(config)) or config.is_encoder_decoder:
-            self._refuse(config, f"only decoder-only text models and {', '.join(FAMILIES)} are supported")
+            self.refuse(config, f"only decoder-only text models and {', '.join(FAMILIES)} are supported")
         if getattr(config, "quantization_config", None):
-            self._refuse(config, "its weights are quantized")
+            self.refuse(config, "its weights are quantized")
         if getattr(text, "kv_lora_rank", None):
-            self._refuse(config, "latent attention is not supported")
+            self.refuse(config, "latent attention is not supported")
         if others := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-            self._refuse(config, f"its {min(others)} layers would carry state from one packed sequence to the next")
+            self.refuse(config, f"its {min(others)} layers would carry state from one packed sequence to the next")
+        if {"head_dim", "num_attention_heads", "num_key_value_heads"} & set(text.per_layer_attributes or ()):
+            self.refuse(config, "its layers differ in the size or number of their attention heads")
+        if not hasattr(text, "num_attention_heads"):
+            self.refuse(config, "its config names no attention heads")
         rope = getattr(text, "rope_parameters", None) or {}
         for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
             if parameters.get("rope_type") in ("dynamic", "longrope"):
-                self._refuse(config, f"its {parameters['rope_type']} rotary scaling depends on the longest sequence")
+                self.refuse(config, f"its {parameters['rope_type']} rotary scaling depends on the longest sequence")
 
-    def _refuse(self, config: Any, reason: str) -> None:
+    def refuse(self, config: Any, reason: str) -> NoReturn:
         raise InputError(f"{self.key}.path={self.path}: this {config.model_type} model cannot be trained: {reason}.")
 
 
@@ -194,13 +209,6 @@ def _downloaded(repository: str, weights: bool) -> Path:
         if any(folder.glob(pattern)):
             break
     return folder
-
-
-def head_layout(config: Any) -> tuple[int, int, int]:
-    """Attention heads, key-value heads, and the width of each."""
-    heads = config.num_attention_heads
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    return heads, kv_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Images in a packed sequence. Features and positions are made for the whole of it, and then sliced together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,15 @@ def has_vision(config: Any) -> bool:
     return config.model_type in FAMILIES
 
 
-def image_parameters(model: Any) -> list[nn.Parameter]:
-    """Those that only images use."""
+def image_parts(model: Any) -> dict[str, nn.Module]:
+    """The children of the base model that only images use."""
     decoder = model.get_decoder()
-    return [parameter for part in model.base_model.children() if part is not decoder for parameter in part.parameters()]
+    return {name: part for name, part in model.base_model.named_children() if part is not decoder}
+
+
+def image_parameters(model: Any) -> Iterator[nn.Parameter]:
+    for part in image_parts(model).values():
+        yield from part.parameters()
 
 
 class Vision:
@@ -52,8 +57,14 @@ class Vision:
 
     def _encoded(self, inputs: dict[str, Tensor]) -> Tensor:
         output = self.model.get_image_features(**inputs, return_dict=True)
-        embeddings = torch.cat(list(output.pooler_output))
-        return torch.stack([embeddings, *(getattr(output, "deepstack_features", None) or ())])
+        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        return torch.stack([_rows(level) for level in levels])
+
+
+def _rows(features: Tensor | Sequence[Tensor]) -> Tensor:
+    """[tokens, hidden]. transformers gives one tensor or one for each image, by family and by version."""
+    joined = features if isinstance(features, Tensor) else torch.cat(list(features))
+    return joined.flatten(0, -2)
 
 
 class Images:

@@ -1,11 +1,6 @@
-"""Weights on their way in and out of a model. The only file that uses transformers' name conversions.
+"""Weights on their way in and out of a model."""
 
-In memory, transformers renames some weights and fuses experts; files and vLLM know them by their checkpoint names.
-"""
-
-import copy
 import itertools
-import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,19 +8,12 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    PrefixChange,
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-    revert_weight_conversion,
-)
 
 from verl_like.errors import InputError
 from verl_like.models import lora
 from verl_like.models.source import ModelSource
+from verl_like.models.transformers_private import checkpoint_names as checkpoint_names
+from verl_like.models.transformers_private import converted
 from verl_like.parallel.fsdp import gather, own_rows
 from verl_like.parallel.parking import local
 from verl_like.parallel.rank import Rank
@@ -77,16 +65,10 @@ def whole_weights(model: Any, dtype: torch.dtype, rank: Rank) -> Weights:
     return lora.merged(model, gathered())
 
 
-def checkpoint_names(model: Any, weights: Weights) -> Weights:
-    """Rename and unfuse `weights`, one block at a time."""
-    if getattr(model, "_weight_conversions", None) is None:
-        conversions = get_model_conversion_mapping(model, add_legacy=False)
-        model._weight_conversions = [step for step in conversions if not isinstance(step, PrefixChange)]
-    if not model._weight_conversions:
-        yield from weights
-        return
-    for _, block in itertools.groupby(weights, key=lambda item: re.sub(r"(\.\d+)\..*", r"\1", item[0])):
-        yield from revert_weight_conversion(model, dict(block)).items()
+def stored_buffers(model: Any) -> dict[str, Tensor]:
+    """What a checkpoint holds besides parameters, such as a router's bias. It is never trained or sharded."""
+    stored = model.state_dict(keep_vars=True).keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
 
 
 def open_weights(files: list[Path]) -> dict[str, Any]:
@@ -105,22 +87,4 @@ def open_weights(files: list[Path]) -> dict[str, Any]:
 
 
 def in_memory_names(model: Any, stored: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    conversions = get_model_conversion_mapping(model)
-    targets = {lora.base_name(name): tensor for name, tensor in model.state_dict().items()}
-    renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
-    converters = [step for step in conversions if isinstance(step, WeightConverter)]
-    fused: dict[str, list[tuple[str, str]]] = {}
-    for key in sorted(stored, key=dot_natural_key):
-        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, targets)
-        if name not in targets and key in targets:
-            name, pattern = key, None
-        if name in targets and pattern is None:
-            yield name, stored[key]
-        elif name in targets:
-            fused.setdefault(name, []).append((key, pattern))
-    for name, parts in fused.items():
-        converter = copy.deepcopy(next(step for step in converters if parts[0][1] in step.source_patterns))
-        for key, pattern in parts:
-            converter.add_tensor(name, key, pattern, stored[key][...])
-        for target, tensor in converter.convert(name, model=model, config=model.config).items():
-            yield target, tensor[0] if isinstance(tensor, list) else tensor
+    return converted(model, stored, [lora.base_name(name) for name in model.state_dict()])

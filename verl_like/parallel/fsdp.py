@@ -1,4 +1,4 @@
-"""FSDP2. One device takes the same route as many. The only file that touches FSDP's private state."""
+"""FSDP2. One device takes the same route as many."""
 
 from collections.abc import Iterable
 from typing import Any, cast
@@ -6,11 +6,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.tensor import DTensor
 
 from verl_like.parallel.parking import local
 from verl_like.parallel.rank import Rank
+from verl_like.parallel.torch_private import reset_fsdp
 from verl_like.planning.plan import ModelPlan
 
 
@@ -44,20 +44,7 @@ def reshard(root: nn.Module) -> None:
 
 def forget_unfinished_pass(root: nn.Module) -> None:
     """After an exception inside a forward or backward pass on one rank: drop its gradients and FSDP's bookkeeping."""
-    state = cast(FSDPModule, root)._get_fsdp_state()
-    context, communication = state._state_ctx, state._comm_ctx
-    context.iter_forward_root, context.post_backward_final_callback_queued = None, False
-    communication.all_gather_state = communication.reduce_scatter_state = None
-    communication.post_forward_order.clear()
-    for member in context.all_states:
-        member._training_state = TrainingState.IDLE
-        if group := member._fsdp_param_group:
-            group._training_state, group._all_gather_result = TrainingState.IDLE, None
-            group._post_forward_indices.clear()
-            for parameter in group.fsdp_params:
-                parameter.unsharded_accumulated_grad = parameter.sharded_param.grad = None
-                if hasattr(parameter, "_unsharded_param"):
-                    parameter._unsharded_param.grad = None
+    reset_fsdp(root)
     reshard(root)
 
 

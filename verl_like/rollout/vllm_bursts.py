@@ -12,6 +12,8 @@ import numpy as np
 import vllm
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 
+from verl_like.rollout.vllm_private import replace_token_intake
+
 SUPPORTED = vllm.__version_tuple__[:2] == (0, 24)
 BURST = 16
 
@@ -22,14 +24,14 @@ def decode_in_bursts(core: Any) -> None:
     schedules_ahead = core.batch_queue is not None or scheduler.vllm_config.speculative_config or scheduler.connector
     if SUPPORTED and not schedules_ahead:
         bursts = _Bursts(scheduler, core.model_executor)
-        core.step_fn, scheduler._update_request_with_output = bursts.step, bursts.take_tokens
+        core.step_fn = bursts.step
         scheduler.num_lookahead_tokens = BURST - 1
 
 
 class _Bursts:
     def __init__(self, scheduler: Any, executor: Any) -> None:
         self._scheduler, self._executor = scheduler, executor
-        self._take_one_by_one = scheduler._update_request_with_output
+        self._take_one_by_one = replace_token_intake(scheduler, self.take_tokens)
 
     def step(self) -> tuple[dict[int, Any], bool]:
         if not self._scheduler.has_requests():

@@ -1,4 +1,4 @@
-"""vLLM in this process. Only the files named `vllm_*` import it, or rely on its private names."""
+"""vLLM in this process. Only the files named `vllm_*` import it."""
 
 import gc
 import os
@@ -15,8 +15,9 @@ from torch import Tensor
 from verl_like.config.roles import RolloutConfig
 from verl_like.errors import InputError
 from verl_like.models.source import ModelSource
+from verl_like.models.transformers_private import checkpoint_names
 from verl_like.models.vision import has_vision
-from verl_like.models.weights import Weights, checkpoint_names
+from verl_like.models.weights import Weights
 from verl_like.parallel.rank import Rank
 from verl_like.pictures import Picture
 from verl_like.planning.plan import EnginePlan
@@ -29,6 +30,18 @@ SETTINGS = {
     "VLLM_DO_NOT_TRACK": "1",
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",  # lengths were checked against the model before
 }
+GPU_SETTINGS = {
+    "VLLM_USE_V2_MODEL_RUNNER": "1",  # it keeps its state on the device, and seeds each request at no cost
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # needs nvcc
+    "VLLM_USE_DEEP_GEMM": "0",  # needs nvcc
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",  # reported to hang on a B200; NCCL takes its place
+}
+CPU_SETTINGS = {
+    "TORCHDYNAMO_DISABLE": "1",  # vLLM would compile its sampler for half a minute
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+# The major versions on which vLLM's first choice is its own, prebuilt FlashAttention.
+FLASH_ATTENTION_CAPABILITIES = (8, 9, 12)
 
 
 class VllmEngine:
@@ -45,15 +58,9 @@ class VllmEngine:
         _prepare_process(self._on_gpu)
         from vllm import LLM
         from vllm.config import VllmConfig, set_current_vllm_config
-        from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
-        from vllm.v1.worker import gpu_worker
 
         from verl_like.rollout.vllm_bursts import decode_in_bursts
 
-        # A process's engines would share their rotary tables, and our random start would fill one that was reloaded.
-        _ROPE_DICT.clear()
-        # Kernels compile when first used. The warm-up would also compile those for penalties, grammars and the like.
-        gpu_worker.warmup_kernels = lambda *_: None
         self._plan, self._stop_ids, self._skeleton = plan, list(stop_ids), source.skeleton()
         # On a CPU without AVX-512, vLLM's experts look for a current configuration in every forward pass.
         self._configured: Any = nullcontext if self._on_gpu else partial(set_current_vllm_config, VllmConfig())
@@ -203,18 +210,21 @@ def _prepare_process(on_gpu: bool) -> None:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     for name, value in SETTINGS.items():
         os.environ.setdefault(name, value)
-    if on_gpu:
-        # This runner keeps its state on the device, and seeds each request at no cost.
-        os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "1")
-        return
-    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # vLLM would compile its sampler for half a minute
-    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    from vllm import _custom_ops
-    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+    for name, value in (GPU_SETTINGS if on_gpu else CPU_SETTINGS).items():
+        os.environ.setdefault(name, value)
+    from verl_like.rollout import vllm_private
 
-    _custom_ops._supports_onednn = False  # oneDNN keeps packed copies of weights, which a sync would leave stale
-    # Use gloo. With AVX-512, ranks would meet in shared memory that has the same name in every run, and outlives it.
-    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
+    vllm_private.prepare_for_an_engine()
+    if not on_gpu:
+        vllm_private.prepare_for_a_cpu()
+
+
+def kernel_arguments(compute_capability: int) -> dict[str, Any]:
+    """Where vLLM would pick FlashInfer, which builds its kernels with nvcc at run time, take Triton's."""
+    arguments = {"moe_backend": "triton", "enable_flashinfer_autotune": False}
+    if compute_capability not in FLASH_ATTENTION_CAPABILITIES:
+        arguments["attention_backend"] = "TRITON_ATTN"
+    return arguments
 
 
 def _arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: RolloutConfig) -> dict[str, Any]:
@@ -252,6 +262,8 @@ def _arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: Rollou
         "enforce_eager": not plan.graphs,
         "disable_log_stats": True,
     }
+    if on_gpu:
+        arguments |= kernel_arguments(torch.cuda.get_device_capability(rank.device)[0])
     if vllm_bursts.SUPPORTED:
         arguments["async_scheduling"] = False  # a burst runs ahead of the device by itself
     if has_vision(source.config()):
@@ -275,6 +287,11 @@ def _arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: Rollou
             "cudagraph_mode": "FULL_DECODE_ONLY",
             "cudagraph_capture_sizes": sizes,
         }
+    if "attention_config" in extra:  # vLLM refuses both at once
+        arguments.pop("attention_backend", None)
+    if "kernel_config" in extra:
+        arguments.pop("moe_backend", None)
+        arguments.pop("enable_flashinfer_autotune", None)
     return arguments | extra
 
 

@@ -15,6 +15,8 @@ from vllm.model_executor.model_loader.reload.layerwise import initialize_online_
 from vllm.model_executor.parameter import ModelWeightParameter
 from vllm.model_executor.utils import replace_parameter
 
+from verl_like.rollout.vllm_private import PROCESSED_MARK
+
 NAME = "verl_like_int8"
 ROWS_AT_ONCE = 1024  # bounds the float32 copy
 
@@ -52,14 +54,14 @@ class Int8LinearMethod(LinearMethodBase):
         )
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if getattr(layer, "_already_called_process_weights_after_loading", False):  # each reload removes this
+        if getattr(layer, PROCESSED_MARK, False):
             return
         values, scales = quantized(layer.weight.data)
         replace_parameter(layer, "weight", values)
         replace_parameter(layer, "weight_scale", scales)
         layer.input_scale = layer.input_zero_point = layer.azp_adj = None
         self._kernel.process_weights_after_loading(layer)
-        layer._already_called_process_weights_after_loading = True
+        setattr(layer, PROCESSED_MARK, True)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return self._kernel.apply_weights(layer, x, bias)

@@ -9,6 +9,7 @@ from torch.optim.adamw import adamw
 
 from verl_like.config.roles import OptimConfig
 from verl_like.parallel.parking import local
+from verl_like.parallel.torch_private import norms_in_one_launch
 
 
 class ShardedAdamW:
@@ -59,7 +60,7 @@ class ShardedAdamW:
 
     def _norm(self, gradients: list[Tensor]) -> float:
         if gradients and gradients[0].is_cuda:
-            norms = list(torch._foreach_norm(gradients, dtype=torch.float32))
+            norms = norms_in_one_launch(gradients)
         else:  # row by row: the CPU's norm of one long vector is off in the third digit
             norms = [torch.linalg.vector_norm(part, dim=-1, dtype=torch.float32).flatten() for part in gradients]
         square = torch.hstack(norms).double().square().sum().cpu() if norms else torch.zeros((), dtype=torch.float64)

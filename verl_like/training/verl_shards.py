@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from verl_like.errors import InputError
+from verl_like.parallel.torch_private import tensor_unpickler
 
 PATTERN = "model_world_size_*_rank_*.pt"
 
@@ -44,7 +45,7 @@ class _AllowList(pickle.Unpickler):
         known = {
             "collections.OrderedDict": collections.OrderedDict,
             "torch.Size": torch.Size,
-            "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
+            "torch._utils._rebuild_tensor_v2": tensor_unpickler(),
             "torch._tensor._rebuild_from_type_v2": _Shard,
         }
         if module != "torch" and not module.startswith("torch.") and f"{module}.{name}" not in known:

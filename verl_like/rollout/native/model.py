@@ -13,11 +13,12 @@ from verl_like.batch import spans
 from verl_like.models.attention import Segments, to_device
 from verl_like.models.blocks import blocks_of
 from verl_like.models.compilation import compile_block
+from verl_like.models.families import head_layout
 from verl_like.models.heads import LogitRule
 from verl_like.models.packed_model import decode
-from verl_like.models.source import ModelSource, head_layout
+from verl_like.models.source import ModelSource
 from verl_like.models.vision import Images
-from verl_like.models.weights import Weights
+from verl_like.models.weights import Weights, stored_buffers
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.native.fusion import fuse_projections
 from verl_like.rollout.native.paged_attention import Decode, Prefill
@@ -35,6 +36,7 @@ class CachedModel:
             torch.utils.swap_tensors(parameter, empty)
         self._model.to(device)
         self.parameters: dict[str, Tensor] = dict(self._model.named_parameters())
+        self._buffers = stored_buffers(self._model)
         self.rule = LogitRule.of(self._model, vocabulary)
         self._vision = source.vision(self._model)
         fuse_projections(self._model.get_decoder())
@@ -48,7 +50,7 @@ class CachedModel:
                 block.forward = partial(_compiled_when_decoding, type(block).forward, block)
 
     def load(self, weights: Weights) -> None:
-        missing = dict(self.parameters)
+        missing = self.parameters | self._buffers
         for name, tensor in weights:
             missing.pop(name).copy_(tensor)
         if missing:

@@ -1,0 +1,70 @@
+"""A model's config with small widths and short spans. Its layers, and all that decides how they compute, stay."""
+
+import copy
+import re
+from typing import Any
+
+from verl_like.models.families import head_layout
+
+VOCABULARY = 96
+WINDOW = 4
+POSITIONS = 24
+MLP_WIDTH = 32
+# Each family has names of its own for these sizes. An entry that matches is lowered to the limit.
+LIMITS = {
+    r".*vocab.*": VOCABULARY,
+    r".*(intermediate_size|ffn_hidden_size|ffn_dim).*|n_inner|d_ff|dff": MLP_WIDTH,
+    r"(moe_)?(num|n)_(local_|routed_)?experts|moe_num_experts": 4,
+    r"num_experts_per_tok(en)?|top_k_experts|moe_k|moe_top_?k|n_group": 2,
+    r"topk_group": 1,
+    r".*window(_size)?|attention_chunk_size|original_max_position_embeddings": WINDOW,
+    r"max_position_embeddings|n_positions|n_ctx|max_seq_len": POSITIONS,
+}
+# Names under which some families repeat the hidden size.
+HIDDEN_SIZES = ("word_embed_proj_dim", "embedding_size", "d_model")
+
+
+def shrunken(config: Any) -> Any:
+    """A copy. The width of an attention head stays, because rotary settings depend on it."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    _narrow_attention(text)
+    _lower_sizes(text)
+    for name in text.sub_configs:
+        if part := getattr(text, name, None):
+            _lower_sizes(part)
+    return config
+
+
+def _narrow_attention(config: Any) -> None:
+    """Two heads. They share one key-value head if the model's heads share theirs."""
+    heads, kv_heads, head_dim = head_layout(config)
+    hidden_size = 2 * head_dim
+    for name in HIDDEN_SIZES:
+        if vars(config).get(name) == config.hidden_size:
+            setattr(config, name, hidden_size)
+    config.hidden_size = hidden_size
+    config.num_attention_heads = 2
+    if getattr(config, "num_key_value_heads", None):
+        config.num_key_value_heads = 2 if kv_heads == heads else 1
+
+
+def _lower_sizes(config: Any) -> None:
+    for name, value in list(vars(config).items()):
+        if (lowered := _lowered(name, value)) != value:
+            setattr(config, name, lowered)
+
+
+def _lowered(name: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _lowered(str(key), item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_lowered(name, item) for item in value]
+    if type(value) is not int:
+        return value
+    if name.endswith(("token_id", "pad_index")):
+        return min(value, VOCABULARY - 1)
+    for pattern, limit in LIMITS.items():
+        if re.fullmatch(pattern, name):
+            return min(value, limit)
+    return value

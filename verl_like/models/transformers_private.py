@@ -1,0 +1,61 @@
+"""The only file that touches transformers' private names. tests/test_private_names.py fails when one is gone.
+
+In memory, transformers renames some weights and fuses experts; files and vLLM know them by their checkpoint names.
+"""
+
+import copy
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    PrefixChange,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+
+def carries_state(model: Any) -> bool:
+    """Whether it has recurrent layers."""
+    return model._is_stateful
+
+
+def checkpoint_names(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Rename and unfuse `weights`, one block at a time."""
+    if getattr(model, "_weight_conversions", None) is None:
+        conversions = get_model_conversion_mapping(model, add_legacy=False)
+        model._weight_conversions = [step for step in conversions if not isinstance(step, PrefixChange)]
+    if not model._weight_conversions:
+        yield from weights
+        return
+    for _, block in itertools.groupby(weights, key=lambda item: re.sub(r"(\.\d+)\..*", r"\1", item[0])):
+        yield from revert_weight_conversion(model, dict(block)).items()
+
+
+def converted(model: Any, stored: dict[str, Any], wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """The other way: rename and fuse a checkpoint's tensors. Those that give no `wanted` name are left out."""
+    conversions = get_model_conversion_mapping(model)
+    renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
+    converters = [step for step in conversions if isinstance(step, WeightConverter)]
+    targets = dict.fromkeys(wanted, True)
+    fused: dict[str, list[tuple[str, str]]] = {}
+    for key in sorted(stored, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, targets)
+        if name not in targets and key in targets:
+            name, pattern = key, None
+        if name in targets and pattern is None:
+            yield name, stored[key]
+        elif name in targets:
+            fused.setdefault(name, []).append((key, pattern))
+    for name, parts in fused.items():
+        converter = copy.deepcopy(next(step for step in converters if parts[0][1] in step.source_patterns))
+        for key, pattern in parts:
+            converter.add_tensor(name, key, pattern, stored[key][...])
+        for target, tensor in converter.convert(name, model=model, config=model.config).items():
+            yield target, tensor[0] if isinstance(tensor, list) else tensor

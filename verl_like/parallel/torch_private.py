@@ -1,0 +1,62 @@
+"""The only file that touches torch's private names. tests/test_private_names.py fails when one of them is gone."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+
+
+def configure_compiler() -> None:
+    """For functions that take a block as an argument, and any number of tokens."""
+    from torch._dynamo import config
+    from torch.fx.experimental import _config as shapes
+
+    config.skip_fsdp_guards = False  # blocks of one class may differ, in their attention window for one
+    config.specialize_float = True
+    config.recompile_limit = 64
+    shapes.use_duck_shape = False  # sizes that are equal by chance must not be taken as always equal
+
+
+def mark_rows_dynamic(tensor: Tensor) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def norms_in_one_launch(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, dtype=torch.float32))
+
+
+def tensor_unpickler() -> Callable[..., Any]:
+    """The function that a pickled tensor names."""
+    return torch._utils._rebuild_tensor_v2
+
+
+def reset_fsdp(root: nn.Module) -> None:
+    """Drop the gradients and FSDP's bookkeeping of a pass that an exception ended half-way."""
+    state = cast(FSDPModule, root)._get_fsdp_state()
+    _overwrite(state._state_ctx, iter_forward_root=None, post_backward_final_callback_queued=False)
+    _overwrite(state._comm_ctx, all_gather_state=None, reduce_scatter_state=None)
+    state._comm_ctx.post_forward_order.clear()
+    for member in state._state_ctx.all_states:
+        _overwrite(member, _training_state=TrainingState.IDLE)
+        if group := member._fsdp_param_group:
+            _reset_parameter_group(group)
+
+
+def _reset_parameter_group(group: Any) -> None:
+    _overwrite(group, _training_state=TrainingState.IDLE, _all_gather_result=None)
+    group._post_forward_indices.clear()
+    for parameter in group.fsdp_params:
+        _overwrite(parameter, unsharded_accumulated_grad=None)
+        parameter.sharded_param.grad = None
+        if hasattr(parameter, "_unsharded_param"):  # only after its first gather
+            parameter._unsharded_param.grad = None
+
+
+def _overwrite(owner: Any, **values: Any) -> None:
+    """A plain assignment would succeed on a name that torch no longer reads."""
+    for name, value in values.items():
+        getattr(owner, name)
+        setattr(owner, name, value)

@@ -1,0 +1,57 @@
+"""The native engine serves a model only if it decodes a shrunken, random copy as stock transformers does."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from verl_like.batch import Batch
+from verl_like.errors import InputError, summary
+from verl_like.models.admission import TOLERANCE, random_copy
+from verl_like.models.plain import plain_outputs
+from verl_like.models.shrinking import POSITIONS, VOCABULARY, WINDOW
+from verl_like.models.source import ModelSource
+from verl_like.models.vision import has_vision
+from verl_like.models.weights import stored_buffers
+from verl_like.planning.plan import EnginePlan
+from verl_like.rollout.engine import Completion, Request
+from verl_like.rollout.native.engine import NativeEngine
+
+NEW_TOKENS = 3
+
+
+def admit_to_native_engine(source: ModelSource) -> None:
+    """For a model that `models.admission.admit` has let through. The few vision families have tests of their own."""
+    config = source.config()
+    if has_vision(config):
+        return
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.manual_seed(0)
+            error = _largest_error(replace(source, shrunken=True))
+    except Exception as failure:  # model code may raise anything
+        problem = f"it fails on a shrunken copy ({summary(failure)})"
+    else:
+        if error <= TOLERANCE:
+            return
+        problem = f"on a shrunken copy, its log-probs differ from transformers' by up to {error:.3g}"
+    raise InputError(
+        f"{source.key}.path={source.path}: the native engine cannot serve this {config.model_type} model: {problem}. "
+        "Set actor_rollout_ref.rollout.name=vllm."
+    )
+
+
+def _largest_error(source: ModelSource) -> float:
+    plain = random_copy(source)
+    plan = EnginePlan(max_length=POSITIONS, max_requests=2, cache_tokens=4 * POSITIONS)
+    engine = NativeEngine(torch.device("cpu"), source, plan, VOCABULARY, stop_ids=())
+    engine.load_weights([*plain.named_parameters(), *stored_buffers(plain).items()])
+    prompts = [torch.randint(VOCABULARY - 1, (length,)).numpy() for length in (2, 3 * WINDOW)]
+    engine.add([Request(index, prompt, NEW_TOKENS, log_probs=True) for index, prompt in enumerate(prompts)])
+    ended: list[Completion] = []
+    while engine.busy:
+        ended += engine.step()
+    batch = Batch.from_lists([prompts[each.id] for each in ended], [0, 1], [each.token_ids for each in ended])
+    expected = plain_outputs(plain, batch, VOCABULARY)["log_probs"].numpy()
+    found = np.concatenate([each.log_probs for each in ended if each.log_probs is not None])
+    return float(np.abs(found - expected).max())

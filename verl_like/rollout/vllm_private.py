@@ -1,0 +1,45 @@
+"""The only file that touches vLLM's private names, or replaces its functions.
+
+tests/test_private_names.py fails when one of them is gone.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm import _custom_ops
+from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
+from vllm.v1.worker import gpu_worker
+
+# vLLM sets this attribute on a layer that it has quantized, and each reload removes it.
+PROCESSED_MARK = "_already_called_process_weights_after_loading"
+
+
+def prepare_for_an_engine() -> None:
+    # A process's engines would share their rotary tables, and our random start would fill one that was reloaded.
+    _ROPE_DICT.clear()
+    # Kernels compile when first used. The warm-up would also compile those for penalties, grammars and the like.
+    _overwrite(gpu_worker, "warmup_kernels", lambda *_: None)
+    # Tensor-parallel ranks get their requests from us. vLLM's queue for that would leave a file in /dev/shm.
+    _overwrite(MessageQueue, "create_from_process_group", lambda *_: None)
+
+
+def prepare_for_a_cpu() -> None:
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    # oneDNN keeps packed copies of weights, which a sync would leave stale.
+    _overwrite(_custom_ops, "_supports_onednn", False)
+    # Use gloo. With AVX-512, ranks would meet in shared memory that has the same name in every run, and outlives it.
+    _overwrite(CpuCommunicator, "_all_group_ranks_share_shm_group_name", lambda _: False)
+
+
+def replace_token_intake(scheduler: Any, intake: Callable[..., Any]) -> Callable[..., Any]:
+    """The scheduler's function that appends sampled tokens to a request. Returns the one that it had."""
+    return _overwrite(scheduler, "_update_request_with_output", intake)
+
+
+def _overwrite(owner: Any, name: str, value: Any) -> Any:
+    """Returns the old value. A plain assignment would succeed on a name that vLLM no longer reads."""
+    old = getattr(owner, name)
+    setattr(owner, name, value)
+    return old
