@@ -28,8 +28,9 @@ def problem(draw: random.Random) -> tuple[str, str]:
 
 def prepare() -> None:
     import torch
-    from synthetic import END, write_prompts, write_tokenizer
     from transformers import Qwen2Config, Qwen2ForCausalLM
+
+    from verl_like.trainer.synthetic import END, write_prompts, write_tokenizer
 
     draw, device = random.Random(0), "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = write_tokenizer(FOLDER / "model", [])

@@ -22,6 +22,7 @@ from verl_like.trainer.job import Job
 from verl_like.trainer.loop import Loop
 from verl_like.trainer.preemption import EXIT_STATUS, Preemption
 from verl_like.trainer.run_folder import make_folder
+from verl_like.versions import installed_versions, untested
 from verl_like.workers.device import DeviceWorker
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,8 @@ ASSUMED_HOST_BYTES = 1024 * GIB  # of a GPU node that is not there
 def run(config: Config, make_job: Callable[[Any], Job], pool: ResourcePool | None = None) -> int:
     """Returns the exit status. With `pool`, its ranks are used, and are left free for the next run."""
     check_installed(config.trainer)
+    for warning in untested(installed_versions()):
+        log.warning(warning)
     torch.set_num_threads(1)  # the driver's tensors are small, and idle threads would spin on the workers' cores
     with contextlib.ExitStack() as stack:
         preemption = stack.enter_context(Preemption(config.trainer.sigterm_deadline))

@@ -1,6 +1,7 @@
 """Workers for checking a cluster: its collectives, and the gradient that it computes."""
 
-import tempfile
+import contextlib
+import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,7 @@ from torch import Tensor
 
 from verl_like.batch import Batch
 from verl_like.dispatch import Output, by_tokens, worker_method
-from verl_like.models.source import ModelSource
 from verl_like.parallel.fsdp import gather
-from verl_like.parallel.rank import Rank
 from verl_like.workers.actor import ActorWorker
 from verl_like.workers.base import Worker
 
@@ -61,11 +60,16 @@ class GradientProbe(ActorWorker):
         return {name: gather(gradient, torch.float32, self.rank.device).cpu() for name, gradient in trained.items()}
 
 
-class PortableProbe(GradientProbe):
-    """Gets its model's files with the call, so that the nodes need share no folder."""
+class FileCourier(Worker):
+    """Gives every node a copy of a folder of the driver's, under the same path."""
 
-    def __init__(self, rank: Rank, files: dict[str, bytes], *arguments: Any) -> None:
-        with tempfile.TemporaryDirectory() as folder:
+    @worker_method()
+    def deliver(self, folder: Path, files: dict[str, bytes]) -> None:
+        with contextlib.suppress(FileExistsError):  # the driver, or another rank of this node, has made it
+            folder.mkdir(parents=True)
             for name, content in files.items():
-                Path(folder, name).write_bytes(content)
-            super().__init__(rank, ModelSource(folder), *arguments)
+                (folder / name).write_bytes(content)
+
+    @worker_method()
+    def remove(self, folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)  # the ranks of a node all try

@@ -1,4 +1,4 @@
-"""Made-up models and prompts for the scripts here, which need no download."""
+"""A made-up tokenizer and prompts, for the self-check and the benchmarks. They need no download."""
 
 import json
 from collections.abc import Iterable, Sequence
