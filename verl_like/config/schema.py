@@ -126,6 +126,8 @@ class TrainerConfig(Section):
     """Names of environment variables to copy from the launching shell to every worker."""
     dry_run: Literal[False, True, "config"] = False
     """`true` checks everything and prints the plan, without Ray or weights. `config` checks the settings alone."""
+    check_models: bool = True
+    """Refuse a model unless a shrunken copy gives transformers' results, packed and in the native engine."""
     device_memory_gb: Positive | None = None
     """GiB per GPU to plan for. Unset: what the GPUs have."""
     host_memory_gb: Positive | None = None
