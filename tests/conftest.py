@@ -12,6 +12,14 @@ from support.collectives import Records
 TESTS = Path(__file__).parent
 IMPORT_PATH = [TESTS.parent, TESTS, TESTS / "support/site", os.environ.get("PYTHONPATH")]
 COLLECTIVES = tempfile.TemporaryDirectory(prefix="collectives_")
+MOST_RANKS = 4
+# Ranks then meet over NCCL's sockets on the loopback. That shows correctness, and nothing of speed.
+SHARED_GPUS = {
+    "RANKS_SHARE_A_GPU": "1",  # for support/site/sitecustomize.py
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+}
 os.environ.update(
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
@@ -38,9 +46,16 @@ def collectives_in_one_order(collectives):
 
 @pytest.fixture(scope="session")
 def cluster():
+    import torch
+
     from verl_like.controller import connect
 
-    with connect({"num_cpus": 4}):
+    resources = {"num_cpus": 4}
+    if 0 < torch.cuda.device_count() < MOST_RANKS:
+        os.environ.update(SHARED_GPUS)
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would refuse to count more GPUs than it names
+        resources["num_gpus"] = MOST_RANKS
+    with connect(resources):
         yield
 
 

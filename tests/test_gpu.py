@@ -20,7 +20,6 @@ from verl_like.controller import ResourcePool
 from verl_like.models import attention
 from verl_like.planning.plan import Limits
 from verl_like.rollout.engine import Sampling
-from verl_like.trainer import self_check
 
 pytestmark = pytest.mark.gpu
 ENGINE = {"dtype": "bfloat16", "graphs": True, "max_requests": 16, "cache_bytes": 2**29}
@@ -71,11 +70,6 @@ def test_greedy_output_equals_transformers(family):
 def test_sampled_frequencies_follow_the_exact_distribution(sampling):
     engine = native_engine(device="cuda", max_length=256, cache_tokens=2**16, graphs=True)
     engines.assert_samples_exactly(engine, tiny(), sampling, 20000)
-
-
-def test_the_self_check_passes(gpu, capsys):
-    self_check.check(gpu)
-    assert "passed" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe"])

@@ -1,6 +1,7 @@
 """Both engines behind the sharding manager, on real ranks."""
 
 import contextlib
+import os
 from dataclasses import replace
 
 import psutil
@@ -12,6 +13,7 @@ from support.marks import slow_except
 from support.models import EOS, STOP, VOCABULARY, tiny
 from support.workers import inside, start_actor, start_rollout
 from verl_like.rollout.engine import Sampling
+from verl_like.rollout.vllm_engine import kernel_arguments
 
 SETUPS = {
     "native": ("native", "qwen2", 1),
@@ -104,9 +106,17 @@ def test_log_probs_follow_top_k_and_top_p(setup):
 
 
 @pytest.mark.slow
-def test_vllm_holds_no_shared_memory_under_a_name_that_the_next_run_needs(cluster, needs_vllm, running):
+def test_vllm_holds_no_file_in_shared_memory_that_would_outlive_it(cluster, needs_vllm, running):
     ranks, *_ = running("vllm with tensor parallelism")
-    assert not any("cpushm" in path for paths in inside(ranks, mapped_files) for path in paths)
+    for paths in inside(ranks, mapped_files):
+        assert [path for path in paths if path.startswith("/dev/shm/") and os.path.exists(path)] == []
+
+
+@pytest.mark.parametrize(("capability", "attention"), [(7, "TRITON_ATTN"), (8, None), (9, None), (10, "TRITON_ATTN")])
+def test_vllm_gets_no_kernel_that_needs_nvcc(capability, attention):
+    arguments = kernel_arguments(capability)
+    assert arguments.get("attention_backend") == attention
+    assert arguments["moe_backend"] == "triton"
 
 
 def test_generating_while_asleep_is_refused(setup):

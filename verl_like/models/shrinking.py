@@ -9,6 +9,8 @@ from verl_like.models.families import head_layout
 VOCABULARY = 96
 WINDOW = 4
 POSITIONS = 24
+HEADS = 4
+HEAD_DIM = 32
 MLP_WIDTH = 32
 # Each family has names of its own for these sizes. An entry that matches is lowered to the limit.
 LIMITS = {
@@ -22,10 +24,11 @@ LIMITS = {
 }
 # Names under which some families repeat the hidden size.
 HIDDEN_SIZES = ("word_embed_proj_dim", "embedding_size", "d_model")
+HEAD_DIMS = ("head_dim", "kv_channels")
 
 
 def shrunken(config: Any) -> Any:
-    """A copy. The width of an attention head stays, because rotary settings depend on it."""
+    """A copy. Of a vision model, only the decoder shrinks."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
     _narrow_attention(text)
@@ -37,16 +40,28 @@ def shrunken(config: Any) -> Any:
 
 
 def _narrow_attention(config: Any) -> None:
-    """Two heads. They share one key-value head if the model's heads share theirs."""
+    """Four heads. Pairs of them share a key-value head if the model's heads share theirs."""
     heads, kv_heads, head_dim = head_layout(config)
-    hidden_size = 2 * head_dim
+    if head_dim > HEAD_DIM and not _rotary_needs_head_dim(config):
+        head_dim = HEAD_DIM
+    hidden_size = HEADS * head_dim
     for name in HIDDEN_SIZES:
         if vars(config).get(name) == config.hidden_size:
             setattr(config, name, hidden_size)
+    for name in HEAD_DIMS:
+        if vars(config).get(name):
+            setattr(config, name, head_dim)
     config.hidden_size = hidden_size
-    config.num_attention_heads = 2
+    config.num_attention_heads = HEADS
     if getattr(config, "num_key_value_heads", None):
-        config.num_key_value_heads = 2 if kv_heads == heads else 1
+        config.num_key_value_heads = HEADS if kv_heads == heads else HEADS // 2
+
+
+def _rotary_needs_head_dim(config: Any) -> bool:
+    """Some settings count a head's channels, and a share of a narrower head may come out odd."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    counts_channels = "mrope_section" in rope or hasattr(config, "rotary_dim")
+    return counts_channels or HEAD_DIM * (rope.get("partial_rotary_factor") or 1) % 2 != 0
 
 
 def _lower_sizes(config: Any) -> None:

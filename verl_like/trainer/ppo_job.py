@@ -20,7 +20,8 @@ from verl_like.planning.planner import make_plan
 from verl_like.rewards.pool import RewardPool
 from verl_like.rewards.scorers import SCORERS, math_verify, scorer_for
 from verl_like.rollout.engine import Sampling
-from verl_like.trainer.inputs import check_length, count_steps, policy_and_tokenizer
+from verl_like.rollout.native.admission import admit_to_native_engine
+from verl_like.trainer.inputs import admitted_shape, check_length, count_steps, policy_and_tokenizer
 from verl_like.trainer.job import start_actor
 from verl_like.trainer.ppo import PpoTrainer, Roles
 from verl_like.trainer.reward_model import RewardModel
@@ -39,7 +40,9 @@ class PpoJob:
         self.sources = {"actor": policy}
         if config.uses_critic:
             self.sources["critic"] = ModelSource.of(config.critic.model, "critic.model", True, policy.freeze_vision)
-        self.shapes = {role: source.shape(self.tokenizer.vocabulary) for role, source in self.sources.items()}
+        self.shapes = {
+            role: admitted_shape(config, source, self.tokenizer.vocabulary) for role, source in self.sources.items()
+        }
         if config.uses_critic and self.shapes["critic"].logits < self.shapes["actor"].vocabulary:
             raise InputError("critic.model.path has fewer tokens than the actor; they must share a tokenizer.")
         self._reward_model = RewardModel(config, self.tokenizer) if config.reward.reward_model.enable else None
@@ -119,6 +122,8 @@ class PpoJob:
     def plan(self, hardware: Hardware) -> Plan:
         plan = make_plan(self.config, hardware, self.shapes, self.longest)
         assert plan.engine is not None
+        if plan.engine.name == "native" and self.config.trainer.check_models:
+            admit_to_native_engine(self.sources["actor"])
         return replace(plan, engine=replace(plan.engine, most_images=max(each.most_images for each in self._sets)))
 
     def start(self, pool: ResourcePool, plan: Plan) -> PpoTrainer:

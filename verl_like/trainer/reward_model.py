@@ -12,6 +12,7 @@ from verl_like.controller import WorkerGroup
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import InputError
 from verl_like.models.source import ModelSource
+from verl_like.trainer.inputs import admitted_shape
 from verl_like.trainer.samples import Sample, common_start, groups_of
 
 KEY = "reward.reward_model"
@@ -31,7 +32,7 @@ class RewardModel:
         self._tokenizer = (
             Tokenizer(self.source.folder(), settings.trust_remote_code) if settings.input_tokenizer else None
         )
-        self.shape = self.source.shape((self._tokenizer or policy_tokenizer).vocabulary)
+        self.shape = admitted_shape(config, self.source, (self._tokenizer or policy_tokenizer).vocabulary)
         if self._tokenizer is None and self.shape.logits < policy_tokenizer.vocabulary:
             raise InputError(f"{KEY}.input_tokenizer=null needs a model with the actor's tokenizer.")
         if self._tokenizer and not self._tokenizer.backend.chat_template:

@@ -18,7 +18,7 @@ from verl_like.planning.plan import Hardware, Plan
 from verl_like.planning.planner import make_plan
 from verl_like.tracking.timings import Timings
 from verl_like.tracking.trackers import Tracker
-from verl_like.trainer.inputs import check_length, count_steps, policy_and_tokenizer
+from verl_like.trainer.inputs import admitted_shape, check_length, count_steps, policy_and_tokenizer
 from verl_like.trainer.job import Progress, start_actor
 from verl_like.trainer.updates import Updates
 
@@ -32,7 +32,8 @@ class SftJob:
     def __init__(self, config: SftConfig) -> None:
         policy, tokenizer = policy_and_tokenizer(config)
         # Nothing is sampled, so the loss runs over all logits, as in transformers.
-        self.sources, self.shapes = {"actor": policy}, {"actor": policy.shape(2**31)}
+        self.shapes = {"actor": admitted_shape(config, policy, 2**31)}
+        self.sources = {"actor": policy}
         self.train = None if config.trainer.val_only else Examples(config.data, tokenizer, "train")
         self.val = Examples(config.data, tokenizer, "val") if config.data.val_files else None
         rows, size = len(self.train or ()), config.data.train_batch_size

@@ -1,0 +1,155 @@
+"""A model gives transformers' results, or is refused with a reason."""
+
+import pytest
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from support.batches import plain_update, random_batch, relative_error, whole
+from support.models import LOGITS, source, tiny
+from support.runs import toy_settings, train
+from support.workers import start_actor
+from verl_like.errors import InputError
+from verl_like.models import attention, families
+from verl_like.models.admission import admit, random_copy
+from verl_like.models.source import ModelSource
+from verl_like.rollout.native.admission import admit_to_native_engine
+
+EXPERTS = {"num_experts_per_tok": 2, "sliding_window": 4}
+# Families that were once accepted and wrong, each with the habit that made it so.
+HABITS = {
+    "hyperclovax": {"logits_scaling": 0.25},
+    "phimoe": EXPERTS | {"num_local_experts": 4},
+    "qwen2_moe": EXPERTS
+    | {
+        "num_experts": 4,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
+        "use_sliding_window": True,
+    },
+}
+# What the sweep sets where a family's default config is incomplete, or leaves a feature of its checkpoints off.
+COMPLETIONS = {
+    "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "hunyuan_v1_moe": {"head_dim": 128},
+    "hyperclovax": {"logits_scaling": 0.25},
+    "ministral": {"head_dim": 128},
+    "nemotron": {"num_key_value_heads": 8},
+    "phimoe": {"sliding_window": 4096},
+    "qwen2_moe": {"use_sliding_window": True},
+}
+MUST_BE_ADMITTED = {"gemma2", "gemma3_text", "glm4_moe", "gpt2", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe"}
+
+
+def assert_plain_through_fsdp(ranks, folder):
+    """Independent of the admission check: from files, sharded, and on longer sequences."""
+    batch = whole(random_batch())
+    outputs, _, gradients = plain_update(folder, batch)
+    gradients = {name: gradient for name, gradient in gradients.items() if gradient is not None}
+    with ranks.borrowed():
+        actor = start_actor(ranks, folder)
+        assert (actor.backward(batch).tokens["log_probs"] - outputs["log_probs"]).abs().max() < 1e-3
+        assert relative_error(actor.gradients()[0], gradients) < 1e-3
+
+
+@pytest.mark.parametrize("family", HABITS)
+def test_families_with_a_habit_of_their_own_give_the_plain_gradient(pool, family):
+    admit(source(family, **HABITS[family]))
+    admit_to_native_engine(source(family, **HABITS[family]))
+    assert_plain_through_fsdp(pool(1), tiny(family, **HABITS[family]))
+
+
+@pytest.mark.parametrize(
+    ("family", "table", "message"),
+    [
+        ("hyperclovax", "MULTIPLY_LOGITS", "log-probs differ .* even in a short sequence"),
+        ("phimoe", "WINDOW_ONLY_IN_MASK", "log-probs differ .* longer than its attention window"),
+        ("qwen2_moe", "WINDOW_ONLY_IN_MASK", "log-probs differ .* longer than its attention window"),
+    ],
+)
+def test_an_unknown_habit_is_refused_even_if_the_window_is_long(monkeypatch, family, table, message):
+    monkeypatch.setattr(families, table, ())
+    with pytest.raises(InputError, match=message):
+        admit(source(family, **HABITS[family] | {"sliding_window": 1024}))
+
+
+def test_a_wrong_gradient_under_right_log_probs_is_refused(monkeypatch):
+    by_segment = attention.by_segment
+    monkeypatch.setattr(attention, "by_segment", lambda query, key, *rest: by_segment(query, key.detach(), *rest))
+    with pytest.raises(InputError, match=r"the packed gradient of \S+ differs"):
+        admit(source("llama"))
+
+
+def test_a_value_model_is_checked_too(monkeypatch):
+    critic = ModelSource(str(tiny("qwen2_moe", **HABITS["qwen2_moe"])), "critic.model", values=True)
+    admit(critic)
+    monkeypatch.setattr(families, "WINDOW_ONLY_IN_MASK", ())
+    with pytest.raises(InputError, match=r"critic\.model\.path=.*packed values differ"):
+        admit(critic)
+
+
+def test_a_dry_run_refuses_doge_and_the_check_can_be_skipped(tmp_path, messages):
+    changes = {"A.model.path": str(tiny("doge")), "trainer.dry_run": True}
+    with pytest.raises(InputError, match=r"this doge model cannot be trained: .* log-probs differ"):
+        train(None, toy_settings(tmp_path, changes))
+    train(None, toy_settings(tmp_path, changes | {"trainer.check_models": False}))
+    assert "Unchecked" in messages.text
+
+
+def test_a_model_that_only_the_native_engine_gets_wrong_is_sent_to_vllm(tmp_path):
+    folder = tiny("diffllama")  # it attends twice in each layer, with other values, and a layer has one cache
+    admit(ModelSource(str(folder)))
+    with pytest.raises(InputError, match=r"the native engine cannot serve this diffllama model.*rollout\.name=vllm"):
+        train(None, toy_settings(tmp_path, {"A.model.path": str(folder), "trainer.dry_run": True}))
+
+
+def test_a_large_config_is_checked_without_weights_and_draws_nothing_from_the_global_generator(tmp_path):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    transformers.LlamaConfig(**sizes, num_hidden_layers=4, vocab_size=128256).save_pretrained(tmp_path)
+    before = torch.get_rng_state()
+    admit(ModelSource(str(tmp_path)))
+    assert torch.equal(torch.get_rng_state(), before)
+    assert random_copy(ModelSource(str(tmp_path), shrunken=True)).num_parameters() < 2e6
+
+
+def write_shrunken(original, folder):
+    """With transformers' own initial weights, and room for the tests' batches."""
+    config = ModelSource(str(original), shrunken=True).config()
+    for name in [name for name in vars(config) if "vocab_size" in name]:
+        setattr(config, name, LOGITS)
+    config.max_position_embeddings = 64
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.slow
+def test_every_causal_language_model_equals_the_plain_reference_or_is_refused(pool, tmp_path):
+    admitted, refused, only_vllm, wrong = [], {}, [], {}
+    for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        folder = tmp_path / family
+        try:
+            transformers.AutoConfig.for_model(family, **COMPLETIONS.get(family, {})).save_pretrained(folder)
+        except Exception:  # it has no default config
+            folder.mkdir(exist_ok=True)
+            (folder / "config.json").write_text(f'{{"model_type": "{family}"}}')
+        try:
+            admit(ModelSource(str(folder)))
+        except InputError as error:
+            refused[family] = str(error).removeprefix(f"actor_rollout_ref.model.path={folder}: ")
+            continue
+        admitted.append(family)
+        try:
+            admit_to_native_engine(ModelSource(str(folder)))
+        except InputError:
+            only_vllm.append(family)
+        try:
+            assert_plain_through_fsdp(pool(1), write_shrunken(folder, tmp_path / "shrunken"))
+        except Exception as error:
+            wrong[family] = str(error)[-400:]
+    print(*(f"{family}: {reason}" for family, reason in refused.items()), sep="\n")
+    print(f"transformers {transformers.__version__}: {len(admitted)} admitted, {len(refused)} refused")
+    print(f"Admitted: {admitted}\nNot on the native engine: {only_vllm}")
+    assert wrong == {}
+    assert set(admitted) - set(only_vllm) >= MUST_BE_ADMITTED

@@ -1,0 +1,96 @@
+"""Several ranks over NCCL against one rank. With fewer than four GPUs, the ranks share them: see conftest.py."""
+
+import pytest
+
+from support.features import REWARD, settings_for
+from support.runs import column, toy_settings, train
+from verl_like.config.load import load_part
+from verl_like.controller import ResourcePool
+from verl_like.trainer import self_check
+from verl_like.trainer.sampling import Sampler
+
+pytestmark = pytest.mark.gpu
+DEVICE = "cuda"
+COMMON = {
+    "A.actor.optim.lr": 1e-3,
+    "A.actor.ppo_mini_batch_size": 2,
+    "A.actor.use_torch_compile": False,
+    "A.actor.ppo_max_token_len_per_gpu": 64,  # several micro-batches, and fillers
+    "A.rollout.enforce_eager": True,
+    "A.rollout.max_num_seqs": 16,
+    "data.max_response_length": 24,
+    "trainer.device": DEVICE,
+    "trainer.device_memory_gb": 8,
+    "trainer.total_training_steps": 3,
+}
+OFFLOAD = {"A.actor.fsdp_config": {"param_offload": True, "optimizer_offload": True}}
+VLLM = {"A.rollout": {"dtype": "bfloat16", "enforce_eager": False}}
+AS_BY_DEFAULT = {"A.actor.fsdp_config.dtype": "bfloat16", "A.actor.use_torch_compile": True}
+# Ranks, features, and further settings.
+LAYOUTS = {
+    "ulysses_and_offload": (2, ["ulysses"], OFFLOAD | {"A.rollout.free_cache_engine": True}),
+    "ulysses_compiled_in_bfloat16": (2, ["ulysses"], AS_BY_DEFAULT),
+    "state_on_the_host": (2, [], {"A.actor.fsdp_config.offload_policy": True}),
+    "hybrid_shards": (4, [], {"A.actor.fsdp_config.fsdp_size": 2}),
+    "vision_with_lora": (2, ["vision", "lora"], {"A.actor.fsdp_config.reshard_after_forward": True}),
+    "a_critic": (2, ["critic"], {}),
+    "vllm_replicas": (2, ["vllm"], VLLM),
+    "vllm_tensor_parallel_with_sleep": (2, ["tensor parallelism"], VLLM | {"A.rollout.free_cache_engine": True}),
+}
+ON_ONE_RANK = {"A.rollout.name": "native", "A.actor.use_torch_compile": False}
+
+
+def run_on(ranks, folder, changes):
+    with ResourcePool(DEVICE, 1, ranks) as pool:
+        return train(pool, toy_settings(folder, changes, REWARD))
+
+
+def assert_same_norms(found, expected, tolerance):
+    for name in ("actor/grad_norm", "critic/grad_norm"):
+        print(name, column(found, name), column(expected, name))
+        assert column(found, name) == pytest.approx(column(expected, name), rel=tolerance)
+    assert min(column(found, "actor/grad_norm")) > 0
+
+
+@pytest.fixture
+def same_samples(monkeypatch):
+    """A step that an earlier run of the test has sampled gets those samples again."""
+    sample, by_step = Sampler.sample, {}
+
+    def sample_once(sampler, data, rows, step, *arguments):
+        if step not in by_step:
+            by_step[step] = sample(sampler, data, rows, step, *arguments)
+        return by_step[step]
+
+    monkeypatch.setattr(Sampler, "sample", sample_once)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_gradient_norms_equal_those_of_one_rank(cluster, same_samples, collectives, tmp_path, layout):
+    ranks, features, further = LAYOUTS[layout]
+    changes = settings_for(features, tmp_path) | COMMON | further
+    before = collectives.compared
+    several = run_on(ranks, tmp_path / "several", changes)
+    assert collectives.mismatches() == []
+    assert collectives.compared > before + 50
+    assert max(column(several, "training/rollout_log_probs_diff_mean")) < 0.03
+    one = run_on(1, tmp_path / "one", changes | ON_ONE_RANK)
+    assert_same_norms(several, one, 0.05 if "bfloat16" in layout else 2e-3)
+
+
+def test_a_run_resumes_on_another_number_of_ranks(cluster, same_samples, tmp_path):
+    changes = settings_for([], tmp_path) | COMMON
+    steps = run_on(2, tmp_path / "resumed", changes | {"trainer.total_training_steps": 1})
+    steps |= run_on(3, tmp_path / "resumed", changes)
+    assert list(steps) == [1, 2, 3]
+    assert_same_norms(steps, run_on(1, tmp_path / "whole", changes), 2e-3)
+
+
+def test_the_self_check_passes(cluster, capsys):
+    config = load_part({"actor_rollout_ref.rollout.tensor_model_parallel_size": 2, "trainer.device_memory_gb": 8})
+    with ResourcePool(DEVICE, 1, 2) as pool:
+        self_check.check(pool, config)
+    printed = capsys.readouterr().out
+    print(printed)
+    for part in ("compiled", "native engine", "save and resume: the", "vLLM, tensor parallelism 2", "passed"):
+        assert part in printed
