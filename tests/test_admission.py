@@ -20,13 +20,7 @@ EXPERTS = {"num_experts_per_tok": 2, "sliding_window": 4}
 HABITS = {
     "hyperclovax": {"logits_scaling": 0.25},
     "phimoe": EXPERTS | {"num_local_experts": 4},
-    "qwen2_moe": EXPERTS
-    | {
-        "num_experts": 4,
-        "moe_intermediate_size": 32,
-        "shared_expert_intermediate_size": 32,
-        "use_sliding_window": True,
-    },
+    "qwen2_moe": EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32, "use_sliding_window": True},
 }
 # What the sweep sets where a family's default config is incomplete, or leaves a feature of its checkpoints off.
 COMPLETIONS = {

@@ -2,10 +2,7 @@
 
 import ast
 import inspect
-import subprocess
-import sys
 
-import pytest
 import torch
 
 from support.batches import random_batch
@@ -41,9 +38,8 @@ def private_names(tree):
 
 def test_only_one_file_for_each_library_touches_private_names():
     package = ROOT / "verl_like"
-    found = {
-        str(path.relative_to(package)): private_names(ast.parse(path.read_text())) for path in package.rglob("*.py")
-    }
+    trees = {str(path.relative_to(package)): ast.parse(path.read_text()) for path in package.rglob("*.py")}
+    found = {path: private_names(tree) for path, tree in trees.items()}
     assert {path: names for path, names in found.items() if names and path not in FILES} == {}
     assert all(found[path] for path in FILES)
 
@@ -81,19 +77,20 @@ def test_pefts_layers_read_the_switch_that_turns_an_adapter_off():
     assert "_disable_adapters" in inspect.getsource(LoraLayer.disable_adapters.fget)
 
 
-@pytest.mark.usefixtures("needs_vllm")
-def test_vllm_has_the_names_that_we_replace():
-    """In a process of its own, because importing vLLM's worker changes torch."""
-    program = """
-import inspect
-from vllm.model_executor.model_loader.reload import layerwise
-from vllm.v1.core.sched.scheduler import Scheduler
-from verl_like.rollout import vllm_private
+def test_vllm_has_the_names_that_we_replace(pool):
+    """In a rank, because importing vLLM's worker changes torch."""
 
-vllm_private.prepare_for_an_engine()
-vllm_private.prepare_for_a_cpu()
-vllm_private.replace_token_intake(Scheduler, None)
-assert vllm_private.PROCESSED_MARK in inspect.getsource(layerwise)
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    def replace_all(rank):
+        from types import SimpleNamespace
+
+        from vllm.model_executor.model_loader.reload import layerwise
+        from vllm.v1.core.sched.scheduler import Scheduler
+
+        from verl_like.rollout import vllm_private
+
+        vllm_private.prepare_for_an_engine()
+        vllm_private.prepare_for_a_cpu()
+        vllm_private.replace_token_intake(SimpleNamespace(**vars(Scheduler)), None)
+        return vllm_private.PROCESSED_MARK in inspect.getsource(layerwise)
+
+    assert inside(pool(2, vllm=1), replace_all) == [True, True]

@@ -40,9 +40,8 @@ class PpoJob:
         self.sources = {"actor": policy}
         if config.uses_critic:
             self.sources["critic"] = ModelSource.of(config.critic.model, "critic.model", True, policy.freeze_vision)
-        self.shapes = {
-            role: admitted_shape(config, source, self.tokenizer.vocabulary) for role, source in self.sources.items()
-        }
+        vocabulary = self.tokenizer.vocabulary
+        self.shapes = {role: admitted_shape(config, source, vocabulary) for role, source in self.sources.items()}
         if config.uses_critic and self.shapes["critic"].logits < self.shapes["actor"].vocabulary:
             raise InputError("critic.model.path has fewer tokens than the actor; they must share a tokenizer.")
         self._reward_model = RewardModel(config, self.tokenizer) if config.reward.reward_model.enable else None
