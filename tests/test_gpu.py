@@ -10,7 +10,14 @@ from support import engines
 from support.batches import assert_equal, plain_update, random_batch, relative_error, whole
 from support.engines import TRUNCATIONS, generate, log_prob_gaps, make_requests, native_engine, tokens_of
 from support.features import REWARD, settings_for
-from support.kernels import check_fused_draw, check_split_kv
+from support.kernels import (
+    FUSED_FAMILIES,
+    check_fused_blocks,
+    check_fused_draw,
+    check_head_kernels,
+    check_sliced_product,
+    check_split_kv,
+)
 from support.models import FAMILIES, tiny, tiny_caller
 from support.quantized import assert_each_sync_equals_a_fresh_load
 from support.runs import column, fine_tune, toy_rows, toy_settings, train, write_rows
@@ -53,6 +60,21 @@ def test_the_attention_kernels_agree_with_float32(window):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 def test_the_decoding_kernel_equals_plain_attention(dtype, tolerance):
     check_split_kv("cuda", dtype, tolerance)
+
+
+def test_the_product_for_few_rows_equals_the_plain_one():
+    check_sliced_product("cuda", torch.bfloat16)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
+@pytest.mark.parametrize("family", FUSED_FAMILIES)
+def test_the_fused_blocks_equal_transformers(family, dtype, tolerance):
+    check_fused_blocks("cuda", family, dtype, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 1e-2)])
+def test_the_heads_kernels_equal_their_plain_twins(dtype, tolerance):
+    check_head_kernels("cuda", dtype, tolerance)
 
 
 def test_the_fused_sampler_draws_what_the_plain_one_draws():

@@ -134,6 +134,12 @@ os.environ['TRITON_INTERPRET'] = '1'
 from support.kernels import *
 check_split_kv('cpu')
 check_fused_draw('cpu')
+check_sliced_product('cpu')
+check_head_kernels('cpu')
+from verl_like.rollout.native import fused_blocks, kernels
+fused_blocks.project = kernels.projection.sliced_product
+for family in FUSED_FAMILIES:
+    check_fused_blocks('cpu', family)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

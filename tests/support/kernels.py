@@ -2,13 +2,18 @@
 
 import torch
 
-from verl_like.models.attention import Scoring
+from support.models import tiny
+from verl_like.models import heads
+from verl_like.models.attention import Scoring, Segments
+from verl_like.models.heads import LogitRule
+from verl_like.models.plain import plain_model
+from verl_like.rollout.native.fusion import fuse_projections
 from verl_like.rollout.native.paged_attention import gathering_attention
 from verl_like.rollout.native.sampler import draw
 
 
 def check_split_kv(device, dtype=torch.float32, tolerance=1e-5):
-    from verl_like.rollout.native.split_kv import split_kv_attention
+    from verl_like.rollout.native.kernels.split_kv import split_kv_attention
 
     torch.manual_seed(0)
     for lengths, dim, scoring in [
@@ -31,7 +36,7 @@ def check_split_kv(device, dtype=torch.float32, tolerance=1e-5):
 
 
 def check_fused_draw(device, rows=12):
-    from verl_like.rollout.native.fused_draw import fused_draw
+    from verl_like.rollout.native.kernels.fused_draw import fused_draw
 
     torch.manual_seed(0)
     columns = [
@@ -44,3 +49,54 @@ def check_fused_draw(device, rows=12):
     ]
     found = fused_draw(*(column.to(device) for column in columns), 4400)
     torch.testing.assert_close([tensor.cpu() for tensor in found], draw(*columns, 4400), atol=1e-5, rtol=0)
+
+
+def check_sliced_product(device, dtype=torch.float32):
+    from verl_like.rollout.native.kernels.projection import sliced_product
+
+    torch.manual_seed(0)
+    for rows, outputs, inputs in [(1, 70, 96), (17, 128, 1200), (40, 1100, 256)]:
+        hidden, weight = (torch.randn(count, inputs, device=device).to(dtype) for count in (rows, outputs))
+        expected = hidden.double() @ weight.double().T
+        torch.testing.assert_close(sliced_product(hidden, weight).sum(0).double(), expected, atol=1e-3, rtol=0)
+
+
+FUSED_FAMILIES = {
+    "llama": {"rope_theta": 100.0, "head_dim": 48},
+    "mistral": {"sliding_window": 3},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
+    "qwen3": {},
+}
+
+
+@torch.no_grad()
+def check_fused_blocks(device, family, dtype=torch.float32, tolerance=1e-4):
+    """Against transformers' own blocks in float32."""
+    from verl_like.rollout.native.fused_blocks import FusedBlocks, has_llama_blocks
+
+    folder = tiny(family, **FUSED_FAMILIES[family])
+    ids = torch.arange(10, 17)
+    expected = plain_model(folder).model(ids[None]).last_hidden_state[0]
+    model = plain_model(folder).to(device)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    assert has_llama_blocks(model)
+    fuse_projections(model)
+    attend = Segments(torch.tensor([7]), torch.tensor([0]), torch.tensor([0]), torch.device(device))
+    found = FusedBlocks(model, 16)(ids.to(device), torch.arange(7, device=device), attend)
+    torch.testing.assert_close(found.float().cpu(), expected, atol=tolerance, rtol=0)
+
+
+def check_head_kernels(device, dtype=torch.float32, tolerance=1e-5):
+    from verl_like.models import head_kernels
+
+    torch.manual_seed(0)
+    for shift, rule in [(-200, LogitRule(9000)), (0, LogitRule(4100, 0.5, 2.0)), (0, LogitRule(60))]:
+        raw = (3 * torch.randn(5, rule.rows) + shift).to(dtype)
+        labels, upstream = torch.randint(60, (5,)), torch.randn(5, 2)
+        statistics = heads._statistics(raw, labels, rule, 0.5)
+        gradient = heads._raw_gradient(raw, labels, statistics, upstream, rule, 0.5)
+        moved = [tensor.to(device) for tensor in (raw, labels, statistics, upstream)]
+        torch.testing.assert_close(head_kernels.statistics(*moved[:2], rule, 0.5).cpu(), statistics, atol=1e-4, rtol=0)
+        found = head_kernels.raw_gradient(*moved, rule, 0.5).cpu()
+        torch.testing.assert_close(found, gradient, atol=tolerance, rtol=tolerance)

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from verl_like.models.compilation import compile_rows
 from verl_like.models.families import logit_scale
 from verl_like.planning.memory import HEAD_CHUNK_LOGITS
 
@@ -75,8 +74,13 @@ class LanguageHead:
         count = -(-len(hidden) // most)
         return [slice(len(hidden) * i // count, len(hidden) * (i + 1) // count) for i in range(count)]
 
-    def kernel(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return compile_rows(function) if self.compile else function
+    def kernels(self, device: torch.device) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+        """The functions that give a chunk's statistics, and its logits' gradient."""
+        if device.type == "cuda":
+            from verl_like.models import head_kernels
+
+            return head_kernels.statistics, head_kernels.raw_gradient
+        return _statistics, _raw_gradient
 
 
 def language_head(vocabulary: int, temperature: float, compile: bool, squares: bool, model: Any) -> LanguageHead:
@@ -121,6 +125,14 @@ def _raw_gradient(
     return (gradient * (rule.scale / temperature)).to(raw.dtype)
 
 
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total` is float32. cuBLAS adds a bfloat16 product to it in one pass."""
+    if left.is_cuda and left.dtype != total.dtype:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total.add_(left @ right)
+
+
 class _ChunkedHead(torch.autograd.Function):
     """Keeps four numbers per row; the backward pass computes each chunk's logits again."""
 
@@ -129,9 +141,10 @@ class _ChunkedHead(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: LanguageHead
     ) -> tuple[Tensor, Tensor]:
         statistics = hidden.new_empty(len(hidden), 4, dtype=torch.float32)
+        statistics_of, _ = head.kernels(hidden.device)
         for rows in head.chunks(hidden):
             raw = head.rule.project(hidden[rows], weight, bias)
-            statistics[rows] = head.kernel(_statistics)(raw, labels[rows].clone(), head.rule, head.temperature)
+            statistics[rows] = statistics_of(raw, labels[rows], head.rule, head.temperature)
         ctx.save_for_backward(hidden, weight, bias, labels, statistics)
         ctx.head = head
         return statistics[:, 0].clone(), statistics[:, 1].clone()
@@ -143,13 +156,13 @@ class _ChunkedHead(torch.autograd.Function):
         for_hidden = torch.empty_like(hidden)
         for_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        _, gradient_of = head.kernels(hidden.device)
         for rows in head.chunks(hidden):
             raw = rule.project(hidden[rows], weight, bias)
-            per_row = (part[rows].clone() for part in (labels, statistics, upstream))
-            gradient = head.kernel(_raw_gradient)(raw, *per_row, rule, head.temperature)
+            gradient = gradient_of(raw, labels[rows], statistics[rows], upstream[rows], rule, head.temperature)
             torch.mm(gradient, weight[: rule.rows], out=for_hidden[rows])
             if for_weight is not None:
-                for_weight[: rule.rows].add_(gradient.T @ hidden[rows])
+                _add_product(for_weight[: rule.rows], gradient.T, hidden[rows])
             if for_bias is not None:
                 for_bias[: rule.rows].add_(gradient.sum(0, dtype=torch.float32))
         return for_hidden, for_weight, for_bias, None, None

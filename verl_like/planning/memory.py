@@ -99,7 +99,7 @@ class ModelMemory:
 
     @property
     def _head(self) -> int:
-        return HEAD_CHUNK_LOGITS[self.device] * (2 * self._width if self.plan.compile else 20)
+        return HEAD_CHUNK_LOGITS[self.device] * (2 * self._width if self.device == "cuda" else 20)
 
 
 @dataclass(frozen=True)

@@ -41,12 +41,13 @@ class CachedModel:
         self._vision = source.vision(self._model)
         fuse_projections(self._model.get_decoder())
         _, kv_heads, head_dim = head_layout(self._model.config.get_text_config())
+        self._fused = _fused_blocks(self._model, plan) if device.type == "cuda" else None
         self.caches: list[Tensor] = []
         for block in blocks_of(self._model):
             self.caches.append(torch.zeros(2, pages, kv_heads, page_tokens, head_dim, dtype=dtype, device=device))
             for module in block.modules():  # an attribute, not an index, so that all blocks share one compilation
                 module.kv_cache = self.caches[-1]
-            if plan.graphs:
+            if plan.graphs and not self._fused:
                 block.forward = partial(_compiled_when_decoding, type(block).forward, block)
 
     def load(self, weights: Weights) -> None:
@@ -66,9 +67,7 @@ class CachedModel:
             pages = np.concatenate([prefix.pages.repeat(page_tokens)[: len(prefix.ids)] for prefix in prefixes])
             segments = Segments(lengths, none, none, self._device)
             attend = Prefill(segments, moved(torch.from_numpy(pages).long()), moved(positions % page_tokens))
-            decode(
-                self._model, moved(ids[None]), moved(positions[None]), attend, self._images(prefixes, ids, positions)
-            )
+            self._hidden(moved(ids), moved(positions), attend, self._images(prefixes, ids, positions))
         if admission.copies:
             sources, targets = moved(torch.tensor(admission.copies)).T
             for cache in self.caches:
@@ -90,9 +89,22 @@ class CachedModel:
         positions = lengths.clamp(max=self._last_position)  # a row runs on to the end of the round in which it ends
         if self._vision:
             positions = positions + shifts
-        hidden = decode(self._model, tokens[None], positions[None], Decode(table, lengths))
+        hidden = self._hidden(tokens, positions, Decode(table, lengths))
         layer = self._model.get_output_embeddings()
         return self.rule.project(hidden, layer.weight, layer.bias)
+
+    def _hidden(
+        self, ids: Tensor, positions: Tensor, attend: Callable[..., Tensor], images: Images | None = None
+    ) -> Tensor:
+        if self._fused:
+            return self._fused(ids, positions, attend)
+        return decode(self._model, ids[None], positions[None], attend, images)
+
+
+def _fused_blocks(model: Any, plan: EnginePlan) -> Callable[..., Tensor] | None:
+    from verl_like.rollout.native.fused_blocks import FusedBlocks, has_llama_blocks
+
+    return FusedBlocks(model, plan.max_length) if has_llama_blocks(model) else None
 
 
 def _compiled_when_decoding(forward: Callable[..., Any], block: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -51,7 +51,7 @@ def decode_attention(
     scoring = Scoring(scale, window or None, softcap or None)
     if not query.is_cuda:
         return gathering_attention(query, key, value, cache, table, lengths, scoring)
-    from verl_like.rollout.native.split_kv import split_kv_attention
+    from verl_like.rollout.native.kernels.split_kv import split_kv_attention
 
     return split_kv_attention(query, key, value, cache, table, lengths, scoring)
 

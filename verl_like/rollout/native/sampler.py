@@ -43,7 +43,7 @@ class Sampler:
         arguments = scores, temperature, floor, greedy, rows["seed"], rows["length"], rule.vocabulary
         if not raw.is_cuda:
             return draw(*arguments)
-        from verl_like.rollout.native.fused_draw import fused_draw
+        from verl_like.rollout.native.kernels.fused_draw import fused_draw
 
         return fused_draw(*arguments)
 

@@ -9,9 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from verl_like.models.attention import Scoring
+from verl_like.rollout.native.kernels.launch import Limits, let_next_start, limits_of, wait_for_previous
 
-PROGRAMS = 512  # enough to keep the memory of a large GPU busy
+PROGRAMS_PER_MULTIPROCESSOR = 4
 MOST_SPLITS = 32
+STAGES = 3
+WARPS = 4
+TILE = 64
 
 
 def split_kv_attention(
@@ -20,21 +24,35 @@ def split_kv_attention(
     """[rows, heads, dim] in and out. Also stores the new keys and values."""
     rows, heads, dim = query.shape
     _, _, kv_heads, page_tokens, _ = cache.shape
-    splits = max(1, min(PROGRAMS // (rows * kv_heads), MOST_SPLITS, table.shape[1] // 2))
+    limits = limits_of(query.device)
+    programs = int(PROGRAMS_PER_MULTIPROCESSOR * limits.multiprocessors)
+    splits = max(1, min(programs // (rows * kv_heads), MOST_SPLITS, table.shape[1] // 2))
     output = query.new_empty(rows, heads, dim)
     parts = output if splits == 1 else query.new_empty(rows, heads, splits, dim, dtype=torch.float32)
     masses = query.new_empty(rows, heads, splits, dtype=torch.float32)
     padded_dim = max(16, triton.next_power_of_2(dim))
+    tile, stages = _tiling(page_tokens, padded_dim * query.element_size(), limits)
     _attend[(rows, kv_heads, splits)](
         query, key, value, cache[0], cache[1], table, lengths, parts, masses,
         *query.stride(), *key.stride(), *value.stride(), table.stride(0), scoring.scale,
         WINDOW=scoring.window or 0, SOFTCAP=scoring.softcap or 0.0, PAGE=page_tokens, DIM=dim, PADDED_DIM=padded_dim,
         GROUP=heads // kv_heads, PADDED_GROUP=max(16, triton.next_power_of_2(heads // kv_heads)),
-        num_warps=4, num_stages=3 if padded_dim * query.element_size() <= 256 else 1,
+        TILE=tile, num_warps=WARPS, num_stages=stages, **limits.overlap,
     )  # fmt: skip
     if splits > 1:
-        _merge[(rows * heads,)](parts, masses, output, splits, SPLITS=MOST_SPLITS, DIM=dim, PADDED_DIM=padded_dim)
+        sizes = {"SPLITS": MOST_SPLITS, "DIM": dim, "PADDED_DIM": padded_dim}
+        _merge[(rows * heads,)](parts, masses, output, splits, **sizes, **limits.overlap)
     return output
+
+
+def _tiling(page_tokens: int, key_bytes: int, limits: Limits) -> tuple[int, int]:
+    """Tokens that are read at once, and stages. Keys and values of each stage must fit into shared memory."""
+    stages = STAGES if key_bytes <= 256 and limits.capability >= 8 else 1
+    room = limits.shared_bytes - 2 * 16 * key_bytes  # the queries and the result also pass through it
+    tile = min(page_tokens, TILE)
+    while tile > 16 and max(stages, 2) * 2 * tile * key_bytes > room:
+        tile //= 2
+    return tile, stages
 
 
 @triton.jit
@@ -49,11 +67,12 @@ def _attend(
     query, key, value, keys, values, table, lengths, parts, masses,
     q_row, q_head, q_dim, k_row, k_head, k_dim, v_row, v_head, v_dim, table_row, scale,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
-    GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr,
+    GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    wait_for_previous(OVERLAP)
     row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     kv_heads, splits = tl.num_programs(1), tl.num_programs(2)
-    members, dims, offsets = tl.arange(0, PADDED_GROUP), tl.arange(0, PADDED_DIM), tl.arange(0, PAGE)
+    members, dims, offsets = tl.arange(0, PADDED_GROUP), tl.arange(0, PADDED_DIM), tl.arange(0, TILE)
     heads, in_dim = kv_head * GROUP + members, dims < DIM
     in_query = (members < GROUP)[:, None] & in_dim[None, :]
     q = tl.load(query + row * q_row + heads[:, None] * q_head + dims[None, :] * q_dim, in_query, 0.0)
@@ -76,14 +95,15 @@ def _attend(
     start = 0
     if WINDOW > 0:
         start = tl.maximum(length - WINDOW + 1, 0)
-    end = tl.cdiv(length, PAGE)
-    share = tl.cdiv(end - start // PAGE, splits)
-    first = start // PAGE + split * share
+    end = tl.cdiv(length, TILE)
+    share = tl.cdiv(end - start // TILE, splits)
+    first = start // TILE + split * share
     for index in range(first, tl.minimum(first + share, end)):
-        page = tl.load(table + row * table_row + index).to(tl.int64)
-        positions = index * PAGE + offsets
+        page = tl.load(table + row * table_row + index // (PAGE // TILE)).to(tl.int64)
+        positions = index * TILE + offsets
         visible = (positions >= start) & (positions < length)
-        source = (page * kv_heads + kv_head) * (PAGE * DIM) + (offsets[:, None] * DIM + dims[None, :])
+        tile_start = ((page * kv_heads + kv_head) * PAGE + index % (PAGE // TILE) * TILE) * DIM
+        source = tile_start + (offsets[:, None] * DIM + dims[None, :])
         k = tl.load(keys + source, visible[:, None] & in_dim[None, :], 0.0)
         v = tl.load(values + source, visible[:, None] & in_dim[None, :], 0.0)
         scores = _capped(tl.dot(q, tl.trans(k), input_precision="tf32x3") * scale, SOFTCAP)
@@ -94,6 +114,7 @@ def _attend(
         mixed = mixed * fading[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="tf32x3")
         top = new_top
 
+    let_next_start(OVERLAP)
     total = tl.maximum(total, 1e-30)  # a split without pages
     part = (row * kv_heads * GROUP + heads) * splits + split
     tl.store(parts + part[:, None] * DIM + dims[None, :], mixed / total[:, None], in_query)
@@ -101,7 +122,12 @@ def _attend(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _merge(parts, masses, output, splits, SPLITS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr):
+def _merge(
+    parts, masses, output, splits,
+    SPLITS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    let_next_start(OVERLAP)
+    wait_for_previous(OVERLAP)
     head, each, dims = tl.program_id(0), tl.arange(0, SPLITS), tl.arange(0, PADDED_DIM)
     mass = tl.load(masses + head * splits + each, each < splits, float("-inf"))
     weights = tl.exp(mass - tl.max(mass, 0))

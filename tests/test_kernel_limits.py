@@ -1,0 +1,87 @@
+"""The Triton kernels compile for GPUs that no test has run on, and fit their shared memory. This needs no GPU."""
+
+import pytest
+import torch
+
+from verl_like.models.attention import Scoring
+from verl_like.models.heads import LogitRule
+
+triton = pytest.importorskip("triton")
+
+# Compute capability, multiprocessors, and the shared memory that one program can have, from NVIDIA's guides.
+CARDS = {
+    "T4": (75, 40, 64 * 1024),
+    "A100": (80, 108, 163 * 1024),
+    "L4": (89, 58, 99 * 1024),
+    "H200": (90, 132, 227 * 1024),
+}
+
+
+@pytest.fixture
+def compiled_for(monkeypatch):
+    """`compiled_for(card)` makes each launch compile for that card and run nothing. It gives the list of results."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+    from triton.runtime.jit import JITFunction, create_function_from_signature
+
+    from verl_like.rollout.native.kernels import launch
+
+    def pretend(card):
+        capability, multiprocessors, shared_bytes = CARDS[card]
+        target, kernels = GPUTarget("cuda", capability, 32), []
+        backend = make_backend(target)
+
+        def compile_only(function, *arguments, grid, warmup, **keywords):
+            bind = create_function_from_signature(function.signature, function.params, backend)
+            options, signature, constants, attributes = function._pack_args(
+                backend, keywords, *bind(*arguments, **keywords)
+            )
+            source = triton.compiler.ASTSource(function, signature, constants, attributes)
+            kernels.append(triton.compile(source, target, options.__dict__))
+
+        monkeypatch.setattr(JITFunction, "run", compile_only)
+        monkeypatch.setattr(launch, "INTERPRETER", launch.Limits(capability // 10, multiprocessors, shared_bytes))
+        launch.limits_of.cache_clear()
+        return kernels
+
+    yield pretend
+    launch.limits_of.cache_clear()
+
+
+def attend(dtype, dim):
+    from verl_like.rollout.native.kernels.split_kv import split_kv_attention
+
+    query, key, value = torch.zeros(2, 12, dim, dtype=dtype).split([8, 2, 2], 1)
+    cache = torch.zeros(2, 3, 2, 64, dim, dtype=dtype)
+    table, lengths = torch.zeros(2, 8, dtype=torch.int32), torch.zeros(2, dtype=torch.int64)
+    split_kv_attention(query, key, value, cache, table, lengths, Scoring(0.1, None, None))
+
+
+def test_attention_fits_a_t4(compiled_for):
+    kernels = compiled_for("T4")
+    attend(torch.float32, 128)
+    assert 0 < max(kernel.metadata.shared for kernel in kernels) <= CARDS["T4"][2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", CARDS)
+def test_every_kernel_compiles_and_fits(compiled_for, card):
+    from verl_like.models import head_kernels
+    from verl_like.rollout.native.kernels import pointwise, projection
+
+    kernels = compiled_for(card)
+    dtype = torch.float32 if card == "T4" else torch.bfloat16  # as the planner chooses
+    for dim in (64, 128, 256):
+        attend(dtype, dim)
+    for rows in (4, projection.MOST_ROWS):
+        hidden, weight = torch.zeros(rows, 4096, dtype=dtype), torch.zeros(4096, dtype=dtype)
+        sliced = projection.project(hidden, torch.zeros(4096, 4096, dtype=dtype))
+    pointwise.add_and_norm(hidden, sliced, weight, 1e-6)
+    pointwise.gated(sliced, dtype)
+    labels = torch.zeros(rows, dtype=torch.int64)
+    rule = pointwise.HeadRule(16, 8, weight, weight, weight, 1e-6, torch.zeros(8, 128, dtype=dtype))
+    pointwise.rotated_heads(sliced, labels, rule)
+    statistics = head_kernels.statistics(hidden, labels, LogitRule(4000, softcap=30.0), 1.0)
+    head_kernels.raw_gradient(hidden, labels, statistics, torch.zeros(rows, 2), LogitRule(4000, softcap=30.0), 1.0)
+    assert len(kernels) >= 11
+    assert max(kernel.metadata.shared for kernel in kernels) <= CARDS[card][2]

@@ -1,0 +1,83 @@
+"""Llama's block, which Mistral, Qwen2 and Qwen3 share, on our own kernels. It needs no compilation by torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from verl_like.models.attention import Scoring
+from verl_like.models.families import head_layout
+from verl_like.rollout.native.kernels.pointwise import HeadRule, add_and_norm, gated, rotated_heads
+from verl_like.rollout.native.kernels.projection import project
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def has_llama_blocks(model: Any) -> bool:
+    """Code that comes with a checkpoint may differ under the same family name."""
+    config = model.config
+    if config.model_type not in FAMILIES or not type(model).__module__.startswith("transformers."):
+        return False
+    block = model.get_decoder().layers[0]
+    return config.hidden_act == "silu" and block.self_attn.o_proj.bias is None and block.mlp.down_proj.bias is None
+
+
+@dataclass(frozen=True)
+class _Block:
+    module: Any
+    rule: HeadRule
+    scoring: Scoring
+
+
+class FusedBlocks:
+    """Reads the weights of a model that `fuse_projections` has been applied to."""
+
+    @torch.no_grad()
+    def __init__(self, model: Any, max_length: int) -> None:
+        self._decoder = model.get_decoder()
+        self._config = model.config
+        rotations = self._rotations(max_length)
+        self._blocks = [self._block(module, rotations) for module in self._decoder.layers]
+
+    def __call__(self, input_ids: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+        """[tokens] to the final hidden states, [tokens, hidden]."""
+        epsilon = self._config.rms_norm_eps
+        residual = self._decoder.embed_tokens(input_ids)
+        update = None
+        for block in self._blocks:
+            attention, mlp = block.module.self_attn, block.module.mlp
+            hidden = add_and_norm(residual, update, block.module.input_layernorm.weight, epsilon)
+            query, key, value = rotated_heads(project(hidden, attention.q_proj.fused.weight), positions, block.rule)
+            hidden = attend(attention, query, key, value, block.scoring).flatten(1)
+            update = project(hidden, attention.o_proj.weight)
+            hidden = add_and_norm(residual, update, block.module.post_attention_layernorm.weight, epsilon)
+            hidden = gated(project(hidden, mlp.gate_proj.fused.weight), hidden.dtype)
+            update = project(hidden, mlp.down_proj.weight)
+        return add_and_norm(residual, update, self._decoder.norm.weight, epsilon)
+
+    def _rotations(self, max_length: int) -> Tensor:
+        """From the model's own rotary embedding, whose two halves are equal."""
+        like = self._decoder.norm.weight
+        cosines, sines = self._decoder.rotary_emb(like, torch.arange(max_length, device=like.device)[None])
+        half = cosines.shape[-1] // 2
+        return torch.cat([cosines[0, :, :half], sines[0, :, :half]], 1)
+
+    def _block(self, module: Any, rotations: Tensor) -> _Block:
+        attention = module.self_attn
+        heads, kv_heads, _ = head_layout(self._config)
+        normed = hasattr(attention, "q_norm")
+        rule = HeadRule(
+            heads=heads,
+            kv_heads=kv_heads,
+            bias=attention.q_proj.fused.bias,
+            query_norm=attention.q_norm.weight if normed else None,
+            key_norm=attention.k_norm.weight if normed else None,
+            epsilon=self._config.rms_norm_eps,
+            rotations=rotations,
+        )
+        window = getattr(attention, "sliding_window", None)
+        if self._config.model_type == "mistral":
+            window = self._config.sliding_window
+        return _Block(module, rule, Scoring(attention.scaling, window, None))

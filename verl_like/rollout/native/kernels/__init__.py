@@ -1,0 +1,1 @@
+"""Triton kernels. Import them only on a GPU: Triton may be missing elsewhere."""
