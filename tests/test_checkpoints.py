@@ -16,6 +16,7 @@ from verl_like.errors import InputError, RunError
 from verl_like.models.plain import plain_model
 from verl_like.trainer import run_folder
 from verl_like.trainer.run_folder import RunFolder
+from verl_like.training import disk_progress
 
 PPO = {
     "algorithm": {"adv_estimator": "gae", "use_kl_in_reward": True, "kl_ctrl": {"type": "adaptive", "horizon": 20}},
@@ -88,18 +89,14 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole_and_says_so(pool, tmp_
     settings, ranks = toy_settings(tmp_path, PPO | {"trainer.max_actor_ckpt_to_keep": 1}), pool(2)
 
     def fill_disk(rank):
-        from torch.distributed.checkpoint import filesystem
-
-        rank.create_stream = original = filesystem.FileSystem.create_stream
+        rank.file_class = original = disk_progress.TickingFile
         full = f"{role}/state/__1_"  # only the second rank's file
-        filesystem.FileSystem.create_stream = lambda self, path, mode: original(
-            self, "/dev/full" if full in str(path) and "w" in mode else path, mode
+        disk_progress.TickingFile = lambda path, mode, tick: original(
+            "/dev/full" if full in str(path) and "w" in mode else path, mode, tick
         )
 
     def free_disk(rank):
-        from torch.distributed.checkpoint import filesystem
-
-        filesystem.FileSystem.create_stream = rank.create_stream
+        disk_progress.TickingFile = rank.file_class
 
     inside(ranks, fill_disk)
     try:

@@ -4,8 +4,9 @@ import logging
 import shutil
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from verl_like.config import Config
@@ -16,6 +17,7 @@ from verl_like.planning.plan import GIB
 from verl_like.trainer.checkpoint_state import SavedRole, State, contents_to_load
 from verl_like.trainer.job import Progress
 from verl_like.trainer.run_folder import UNFINISHED, RunFolder
+from verl_like.trainer.stalls import run_unless_stalled
 
 log = logging.getLogger(__name__)
 COPIES_OF_WEIGHTS = {"model": 1, "optimizer": 2, "hf_model": 1, "extra": 0}
@@ -103,16 +105,13 @@ class Checkpoints:
         self.folder.unlock()
 
     def _finish(self, learners: Mapping[str, WorkerGroup], staged: Path, state: State) -> None:
-        step, trainer = state.progress.step, self._config.trainer
-        problems = [problem for role, group in learners.items() for problem in group.finish_saving(staged / role)]
+        step = state.progress.step
+        problems = [problem for group in learners.values() for problem in group.finish_saving()]
         try:
             if problem := next(filter(None, problems), None):
                 raise OSError(problem)
-            state.write(staged)
-            self.folder.set_aside(self._superseded)
-            self._superseded = []
-            self.latest = self.folder.publish(staged, step)
-            self.folder.prune({"actor": trainer.max_actor_ckpt_to_keep, "critic": trainer.max_critic_ckpt_to_keep})
+            publish = partial(self._publish, staged, state)
+            run_unless_stalled(publish, f"publishing the checkpoint of step {step}", self._config.trainer.stall_timeout)
         except OSError as error:
             free = shutil.disk_usage(self.folder.path).free / GIB
             shutil.rmtree(staged, ignore_errors=True)
@@ -121,6 +120,14 @@ class Checkpoints:
                 f"Saving step {step} failed, with {free:.1f} GiB free on the disk: {error}. {kept}."
             ) from None
         log.info("Saved %s.", self.latest)
+
+    def _publish(self, staged: Path, state: State, tick: Callable[[], None]) -> None:
+        trainer = self._config.trainer
+        state.write(staged)
+        self.folder.set_aside(self._superseded)
+        self._superseded = []
+        self.latest = self.folder.publish(staged, state.progress.step, tick)
+        self.folder.prune({"actor": trainer.max_actor_ckpt_to_keep, "critic": trainer.max_critic_ckpt_to_keep}, tick)
 
     def _contents(self, role: str) -> tuple[str, ...]:
         return self._config.learner(role).checkpoint.save_contents

@@ -12,6 +12,7 @@ import shutil
 import socket
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -71,10 +72,11 @@ class RunFolder:
         except OSError as error:
             log.warning("The run's settings were not recorded: %s.", error)
 
-    def publish(self, staged: Path, step: int) -> Path:
+    def publish(self, staged: Path, step: int, tick: Callable[[], None]) -> Path:
         """Make a whole checkpoint visible, by one rename."""
         for path in (*staged.rglob("*"), staged):
             _flush(path)
+            tick()
         final = staged.rename(self.path / f"global_step_{step}")
         _flush(self.path)
         note = self.path / f".{TRACKER_FILE}.new"
@@ -91,14 +93,14 @@ class RunFolder:
                 path.rename(target / path.name)
             log.warning("Moved %d checkpoint(s) of an earlier run to %s.", len(checkpoints), target)
 
-    def prune(self, keep: dict[str, int | None]) -> None:
+    def prune(self, keep: dict[str, int | None], tick: Callable[[], None]) -> None:
         """Keep each role in only so many checkpoints. One that has no role left goes as a whole."""
         for role, count in keep.items():
             holding = [path for path in self.steps().values() if (path / role).exists()]
             for path in holding[:-count] if count else ():
                 alone = not any(other.is_dir() for other in path.iterdir() if other.name != role)
                 doomed = (path if alone else path / role).rename(self.path / f"{path.name}.{role}{UNFINISHED}")
-                shutil.rmtree(doomed)
+                _remove(doomed, tick)
 
 
 def refuse_foreign(checkpoint: Path) -> None:
@@ -127,6 +129,14 @@ def versions() -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
     return found
+
+
+def _remove(folder: Path, tick: Callable[[], None]) -> None:
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            Path(parent, name).unlink()
+            tick()
+    shutil.rmtree(folder)
 
 
 def _flush(path: Path) -> None:

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta, TensorStorageMetadata
 
 from verl_like.errors import InputError
+from verl_like.training.disk_progress import Tick, TickingFileSystem
 
 _METADATA = "torch.distributed.checkpoint.metadata"
 _ALLOWED = {
@@ -38,10 +39,29 @@ class _AllowList(pickle.Unpickler):
 class _Reader(dcp.FileSystemReader):
     """torch's reader unpickles the index freely. Tensor data it already reads with `weights_only`."""
 
+    def __init__(self, folder: Path, tick: Tick) -> None:
+        super().__init__(folder)
+        self.fs = TickingFileSystem(tick)
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         metadata = read_index(Path(self.path))
         metadata.storage_meta = StorageMeta(load_id=self.load_id)
         return metadata
+
+
+class _Writer(dcp.FileSystemWriter):
+    def __init__(self, folder: Path, tick: Tick) -> None:
+        super().__init__(folder, per_thread_copy_ahead=0)
+        self.fs = TickingFileSystem(tick)
+        self._tick = tick
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """The copy in host memory that a background save writes."""
+        staged: dict[str, Any] = {}
+        for name, tensor in state_dict.items():
+            staged |= super().stage({name: tensor})
+            self._tick()
+        return staged
 
 
 def read_index(folder: Path) -> Metadata:
@@ -58,9 +78,11 @@ def read_index(folder: Path) -> Metadata:
     return metadata
 
 
-def start_saving(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup, background: bool) -> Future[Any]:
+def start_saving(
+    tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup, background: bool, tick: Tick
+) -> Future[Any]:
     """In the background, the tensors are copied to host memory first and may change as soon as this returns."""
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    writer = _Writer(folder, tick)
     if background:
         return cast(Future[Any], dcp.async_save(tensors, storage_writer=writer, process_group=group))
     done: Future[Any] = Future()
@@ -77,12 +99,14 @@ def failure_of(saving: Future[Any]) -> str | None:
     return None if error is None else _cause(error)
 
 
-def load(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None = None) -> None:
+def load(
+    tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None = None, tick: Tick = lambda: None
+) -> None:
     """Fill `tensors` in place; without `group`, in this process alone."""
     read_index(folder)  # torch would hide the reason why it cannot be read
     with _explained(folder), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        dcp.load(tensors, storage_reader=_Reader(folder), process_group=group, no_dist=group is None)
+        dcp.load(tensors, storage_reader=_Reader(folder, tick), process_group=group, no_dist=group is None)
 
 
 def read_each(folder: Path, names: list[str]) -> Iterator[tuple[str, Tensor]]:

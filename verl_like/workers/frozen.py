@@ -27,7 +27,8 @@ class ReferenceWorker(ModelWorker):
     def load(self, folder: Path, contents: Collection[str]) -> None:
         """Become the actor of a checkpoint."""
         if "model" in contents:
-            tensor_store.load(self.model.stored_tensors(), folder / "state", self.rank.private_group("loading"))
+            group = self.rank.private_group("loading")
+            tensor_store.load(self.model.stored_tensors(), folder / "state", group, self.rank.tick)
             self.model.version += 1
 
 

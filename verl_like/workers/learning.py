@@ -1,7 +1,7 @@
 """What the trained roles share: an optimizer, and checkpoints."""
 
 from collections.abc import Callable, Collection
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from verl_like.parallel.fsdp import gather
 from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import ModelPlan
 from verl_like.training import tensor_store
+from verl_like.training.disk_progress import ticking_while_written
 from verl_like.training.learner import Learner
 from verl_like.workers.model import ModelWorker
 
@@ -40,32 +41,32 @@ class LearningWorker(ModelWorker):
     @worker_method()
     def start_saving(self, folder: Path, contents: Collection[str], background: bool) -> None:
         """Training may go on as soon as this returns."""
-        tensors, self._saving, self._failure = self._tensors(contents), None, None
+        self._saving = None
+        self._failure = None
+        tensors = self._tensors(contents)
         adapter = self._whole_adapter()
         try:
             self._write_hf_folder(folder / "huggingface", "hf_model" in contents)
             if adapter and self.rank.index == 0:
-                lora.write_adapter(self.model.model, adapter, self.model.source.path, folder / lora.ADAPTER_FOLDER)
+                self._write_adapter(folder / lora.ADAPTER_FOLDER, adapter)
         except (OSError, SafetensorError) as error:  # the other ranks must not be left alone in the collectives below
             self._failure = str(error)
         if tensors:
-            self._saving = tensor_store.start_saving(tensors, folder / "state", self._saving_group, background)
+            self._saving = tensor_store.start_saving(
+                tensors, folder / "state", self._saving_group, background, self.rank.tick
+            )
 
     @worker_method(aside=True)
-    def finish_saving(self, folder: Path) -> str | None:
+    def finish_saving(self) -> str | None:
         """Wait for the files. Returns what went wrong, if anything did."""
-        written = 0
-        while self._saving and wait([self._saving], 1).not_done:
-            if (size := sum(path.stat().st_size for path in folder.glob("state/*.distcp"))) > written:
-                written = size
-                self.rank.tick()
-        saving, self._saving = self._saving, None
-        return self._failure or (tensor_store.failure_of(saving) if saving else None)
+        failure = tensor_store.failure_of(self._saving) if self._saving else None
+        self._saving = None
+        return self._failure or failure
 
     @worker_method()
     def load(self, folder: Path, contents: Collection[str]) -> None:
         if tensors := self._tensors(contents):
-            tensor_store.load(tensors, folder / "state", self._saving_group)
+            tensor_store.load(tensors, folder / "state", self._saving_group, self.rank.tick)
             self.model.version += 1
 
     def _tensors(self, contents: Collection[str]) -> dict[str, Tensor]:
@@ -83,6 +84,10 @@ class LearningWorker(ModelWorker):
         parameters = self.model.parameters.items() if self.model.source.lora else ()
         return {name: gather(p, p.dtype, self.rank.device) for name, p in parameters if p.requires_grad}
 
+    def _write_adapter(self, folder: Path, adapter: dict[str, Tensor]) -> None:
+        with ticking_while_written(folder, self.rank.tick):
+            lora.write_adapter(self.model.model, adapter, self.model.source.path, folder)
+
     def _write_hf_folder(self, folder: Path, with_weights: bool) -> None:
         model, dtype = self.model.model, getattr(torch, self.model.plan.master_dtype)
         weights = iter(whole_weights(model, dtype, self.rank) if with_weights else ())
@@ -91,7 +96,8 @@ class LearningWorker(ModelWorker):
                 export.copy_side_files(self.model.source, folder)
                 export.write_config(model, dtype, folder)
                 if with_weights:
-                    export.write_weights(model, weights, dtype, folder)
+                    with ticking_while_written(folder, self.rank.tick):
+                        export.write_weights(model, weights, dtype, folder)
         finally:
             for _ in weights:  # every rank joins every gather
                 pass
