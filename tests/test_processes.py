@@ -14,6 +14,7 @@ import pytest
 from support.batches import assert_equal
 from support.runs import REWARD, Command, column, parse_steps, saved_tensors, toy_settings, train, write_rows
 from support.vision import pictured_rows, tiny_vlm
+from verl_like.trainer.run_folder import RunFolder
 
 SAVING = {"trainer.save_freq": 1, "trainer.max_actor_ckpt_to_keep": 1, "A.actor.ppo_mini_batch_size": 2}
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # as on the shared pools: the order of a sum depends on the threads
@@ -66,24 +67,31 @@ def test_killed_at_random_moments_a_run_ends_with_the_same_weights(pool, tmp_pat
             command.process.kill()
             assert command.status() == -signal.SIGKILL
         saved = max(saved, last_checkpoint("Saved", command))
-    with start(tmp_path, changes) as command:
-        assert command.status() == 0, command.output
-        assert last_checkpoint("Resuming from", command) >= saved > 0
+    assert saved > 0
+    assert min(train(pool(ranks), toy_settings(tmp_path, changes))) > saved
     assert_ends_like_an_uninterrupted_run(pool(ranks), tmp_path, changes)
 
 
-@pytest.mark.slow
-def test_sigterm_to_every_process_drops_the_step_and_saves_the_last_whole_one(pool, tmp_path):
-    changes = {"trainer.save_freq": 1000, "trainer.total_training_steps": 40}
-    with start(tmp_path, changes, PAUSING) as command:
-        command.wait_for("step:2 ")
+def test_a_run_restarts_after_a_dead_worker_and_saves_on_sigterm_to_every_process(pool, tmp_path):
+    """One process shows both, because starting it takes most of the time."""
+    rarely_saving = {"trainer.save_freq": 10000}
+    train(pool(1), toy_settings(tmp_path, rarely_saving | {"trainer.total_training_steps": 2}))
+    endless = rarely_saving | {"trainer.total_training_steps": 10000, "trainer.max_restarts": 1}
+    with start(tmp_path, endless, PAUSING) as command:
+        command.wait_for("step:3 ")
+        (worker,) = command.ranks()
+        worker.kill()
+        command.wait_until(lambda: "step:3 " in command.output.partition("Restart 1 of 1, from ")[2])
         pause(command, tmp_path)
         command.signal_all(signal.SIGTERM)
         assert command.status(60) == 143, command.output
-    done = max(parse_steps(command.output))
-    assert [path.name for path in tmp_path.glob("run/global_step_*")] == [f"global_step_{done}"]
-    train(pool(1), toy_settings(tmp_path, changes))
-    assert_ends_like_an_uninterrupted_run(pool(1), tmp_path, changes)
+    assert "Rank 0 died in" in command.output
+    done = max(parse_steps(command.output.partition("Restart 1 of 1")[2]))
+    assert list(RunFolder(str(tmp_path / "run")).steps()) == [2, done]
+
+    longer = rarely_saving | {"trainer.total_training_steps": done + 1}
+    assert list(train(pool(1), toy_settings(tmp_path, longer))) == [done + 1]
+    assert_ends_like_an_uninterrupted_run(pool(1), tmp_path, longer)
 
 
 def test_the_embedded_cluster_stays_on_loopback_and_is_gone_after_ctrl_c(tmp_path):
@@ -107,7 +115,7 @@ def test_the_embedded_cluster_stays_on_loopback_and_is_gone_after_ctrl_c(tmp_pat
 @pytest.mark.slow
 def test_a_dead_worker_is_replaced_once_and_then_ends_the_run(tmp_path):
     def kill_the_worker():
-        (worker,) = (process for process in command.family() if process.cmdline()[0].startswith("ray::Host"))
+        (worker,) = command.ranks()
         worker.kill()
 
     with start(tmp_path, SAVING | {"trainer.total_training_steps": 10000, "trainer.max_restarts": 1}) as command:

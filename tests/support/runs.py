@@ -138,6 +138,9 @@ class Command:
                 self._seen |= {root, *root.children(recursive=True)}
         return [process for process in self._seen if _lives(process)]
 
+    def ranks(self):
+        return [process for process in self.family() if _name(process).startswith("ray::Host")]
+
     def signal_all(self, number):
         for process in self.family():
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -154,14 +157,11 @@ class Command:
         self.wait_until(lambda: text in self.output)
 
     def status(self, seconds=300):
-        """The exit status. Nothing that it started may stay behind.
-
-        After a SIGKILL, Ray's two agents try for a minute to report it to their head, and then end.
-        """
+        """The exit status. Nothing that it started may stay behind."""
         self.family()
         status = self.process.wait(seconds)
         deadline = time.monotonic() + 30
-        while left := [p for p in self.family() if not (status == -signal.SIGKILL and _name(p).endswith("Agent"))]:
+        while left := self.family():
             assert time.monotonic() < deadline, list(map(_name, left))
             time.sleep(0.05)
         return status

@@ -8,11 +8,13 @@ import socket
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
-from unittest import mock
 
+import psutil
 import ray
-from ray._private import node, ray_constants, utils
+from ray.exceptions import AuthenticationError
 
+from verl_like.controller import ray_private
+from verl_like.controller.reaper import reaping
 from verl_like.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -45,12 +47,17 @@ def connect(ray_init: Mapping[str, Any] | None = None, nodes: int = 1) -> Iterat
         raise InputError(
             f"trainer.nnodes={nodes} needs a running Ray cluster. Use `ray job submit`, or set RAY_ADDRESS."
         )
-    try:
-        with _own_sigterm_handler():
-            _start_embedded(arguments) if address in (None, "local") else _join(address, arguments)
-        yield
-    finally:
-        ray.shutdown()
+    with contextlib.ExitStack() as stack:
+        try:
+            with _own_sigterm_handler():
+                if address in (None, "local"):
+                    _start_embedded(arguments)
+                    stack.enter_context(reaping(_agents()))
+                else:
+                    _join(address, arguments)
+            yield
+        finally:
+            ray.shutdown()
 
 
 def _join(address: str, arguments: dict[str, Any]) -> None:
@@ -67,26 +74,35 @@ def _start_embedded(arguments: dict[str, Any]) -> None:
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+            stack.enter_context(ray_private.on_loopback())
             if not arguments.get("include_dashboard"):
-                # That process asks the cloud metadata addresses who hosts it, even with usage statistics off.
-                stack.enter_context(mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None))
+                stack.enter_context(ray_private.without_api_server())
             _init("local", {"include_dashboard": False, "object_store_memory": OBJECT_STORE_BYTES} | arguments)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _agents() -> list[int]:
+    """The rest of an embedded Ray dies with a killed driver. These would try for a minute to report it."""
+    return [child.pid for child in psutil.Process(ray_private.raylet_pid()).children()]
 
 
 def _init(address: str, arguments: dict[str, Any]) -> None:
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
     try:
         ray.init(address, **arguments)
+    except AuthenticationError as error:
+        raise InputError(
+            "Ray refused this run for its authentication token. Set RAY_AUTH_TOKEN to what `ray get-auth-token` "
+            f"prints on the cluster's head. Ray says: {error}"
+        ) from None
     except (ConnectionError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"Ray cannot start (see ray_kwargs.ray_init): {error}") from None
 
 
 def _running_cluster() -> str | None:
-    """The one that `ray start` made on this machine. Its note outlives a crash."""
-    address = utils.read_ray_address()
+    """The one that `ray start` made on this machine."""
+    address = ray_private.noted_address()
     return address if address and _answers(address) else None
 
 

@@ -13,6 +13,7 @@ import ray
 import torch
 import torch.distributed as dist
 
+from verl_like.controller.node import assigned_gpu, interface_with
 from verl_like.parallel.rank import Rank, open_store, usable_cores
 from verl_like.signals import leave_stopping_to_driver
 
@@ -37,11 +38,21 @@ class Host:
 
     def join(self, index: int, world_size: int, ranks_per_node: int, device: str, address: str, port: int) -> None:
         self._thread = threading.get_ident()
-        # vLLM reads these. Ray shows each worker only its own GPU.
-        place = {"RANK": index, "LOCAL_RANK": 0, "WORLD_SIZE": world_size, "MASTER_ADDR": address, "MASTER_PORT": port}
-        os.environ.update({name: str(value) for name, value in place.items()})
+        gpu = assigned_gpu() if device == "cuda" else 0
+        # vLLM reads these. It takes LOCAL_RANK for the index of its GPU.
+        os.environ.update(
+            RANK=str(index),
+            LOCAL_RANK=str(gpu),
+            WORLD_SIZE=str(world_size),
+            MASTER_ADDR=address,
+            MASTER_PORT=str(port),
+        )
+        # Left to itself, gloo advertises the address of the host's name, which is 127.0.1.1 on Debian and Ubuntu.
+        if interface := interface_with(ray.util.get_node_ip_address()):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         torch.set_num_threads(max(1, min(usable_cores() // ranks_per_node, 4 if device == "cuda" else 64)))
-        self._rank = Rank(index, world_size, device, self._store or dist.TCPStore(address, port, world_size))
+        store = self._store or dist.TCPStore(address, port, world_size)
+        self._rank = Rank(index, world_size, f"cuda:{gpu}" if device == "cuda" else device, store)
 
     def create(self, role: str, worker_class: type, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> int:
         """Returns the size of the role's shares."""
@@ -69,6 +80,8 @@ class Host:
 
     @ray.method(concurrency_group=ASIDE)
     def call_aside(self, *call: Any) -> Any:
+        assert self._rank is not None
+        self._rank.select_device()
         return self.call(*call)
 
     @ray.method(concurrency_group=ASIDE)

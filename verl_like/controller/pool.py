@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from verl_like.config import Config
 from verl_like.config.checks import declared_environment
-from verl_like.controller import placement
+from verl_like.controller import placement, ray_private
 from verl_like.controller.host import Host
 from verl_like.controller.watchdog import Watchdog
 from verl_like.errors import Abandoned
@@ -43,7 +43,7 @@ class ResourcePool:
         self.stall_timeout = stall_timeout
         self.stage = "start-up"  # for messages
         self.stopping: Callable[[], bool] = lambda: False  # once true, calls that can be dropped raise `Abandoned`
-        may_grow = ray._private.worker.global_worker.node.head is False
+        may_grow = not ray_private.is_embedded()
         self._group = placement.reserve(self.device, nodes, self.ranks_per_node, resource_timeout, may_grow)
         defaults = {name: os.environ.get(name, value) for name, value in WORKER_ENVIRONMENT.items()}
         if self.device == "cpu":  # Ray would give each rank one thread

@@ -3,11 +3,11 @@
 import contextlib
 import importlib.metadata
 import importlib.util
-from pathlib import Path
 
 import psutil
 import torch
 
+from verl_like.parallel.cgroups import memory_limits
 from verl_like.planning.plan import Hardware
 
 # Dense bfloat16 FLOP/s, from NVIDIA's data sheets. The first name that a card's name contains counts.
@@ -21,7 +21,7 @@ def local_hardware(device: str, nodes: int, ranks_per_node: int) -> Hardware:
     """A cluster of machines like this one."""
     host = host_bytes()
     if device == "cuda":
-        card = torch.cuda.get_device_properties(0)
+        card = torch.cuda.get_device_properties(torch.cuda.current_device())
         return Hardware(
             device, card.name, nodes, ranks_per_node, card.total_memory, host, card.major >= 8, has_vllm(device)
         )
@@ -34,12 +34,8 @@ def peak_flops(hardware: Hardware) -> float | None:
 
 
 def host_bytes() -> int:
-    """Within the container's limit, if there is one."""
-    limits = [psutil.virtual_memory().total]
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+    """Within the limit of a container or a Slurm job, if there is one."""
+    return min([psutil.virtual_memory().total, *memory_limits()])
 
 
 def has_vllm(device: str) -> bool:

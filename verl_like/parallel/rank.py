@@ -18,16 +18,22 @@ PATIENCE = timedelta(days=1)
 
 class Rank:
     def __init__(self, index: int, world_size: int, device: str, store: dist.Store) -> None:
-        self.index, self.world_size = index, world_size
-        self.device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
+        """`device` is `cpu`, `cuda:INDEX`, or `cuda` for the current GPU."""
+        self.index = index
+        self.world_size = world_size
+        self.device = torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device(device)
         self.roles: dict[str, Any] = {}
         self.progress = 0
         self.asked_to_stop = False
         self._groups: dict[Any, Any] = {}
-        if device == "cuda":
-            torch.cuda.set_device(self.device)
-        backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+        self.select_device()
+        backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=index, world_size=world_size, timeout=PATIENCE)
+
+    def select_device(self) -> None:
+        """Make this rank's GPU the current one of the calling thread. Every new thread starts on GPU 0."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
 
     def private_group(self, purpose: str) -> dist.ProcessGroup:
         """All ranks, on the host, for background work whose collectives must not interleave with any others."""
@@ -38,10 +44,18 @@ class Rank:
     def mesh(self, shard_size: int) -> DeviceMesh:
         """Adjacent ranks share one copy of a model. Like every new group, all ranks must ask for it together."""
         if ("mesh", shard_size) not in self._groups:
-            copies = self.world_size // shard_size
-            shape, names = ((copies, shard_size), ("copy", "shard")) if copies > 1 else ((shard_size,), ("shard",))
-            self._groups["mesh", shard_size] = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
+            self._groups["mesh", shard_size] = self._new_mesh(shard_size)
         return self._groups["mesh", shard_size]
+
+    def _new_mesh(self, shard_size: int) -> DeviceMesh:
+        if shard_size == self.world_size:
+            return init_device_mesh(self.device.type, (shard_size,), mesh_dim_names=("shard",))
+        # `init_device_mesh` would give these groups torch's timeout, which is ten minutes with NCCL.
+        ranks = torch.arange(self.world_size).view(-1, shard_size)
+        copy_group, _ = dist.new_subgroups_by_enumeration(ranks.T.tolist(), timeout=PATIENCE)
+        shard_group, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=PATIENCE)
+        groups = [copy_group, shard_group]
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=("copy", "shard"))
 
     def neighbours(self, size: int) -> dist.ProcessGroup | None:
         """This rank's group when adjacent ranks form groups of `size`; None when it is alone."""
