@@ -2,4 +2,6 @@
 excludes: ["/.*", "/checkpoints/", "/outputs/", "/tensorboard_log/", "/wandb/", "/docs/", "/tests/"]
 env_vars:
   PYTHONUNBUFFERED: "1"
+  # `ray job stop` kills the job after so many seconds; Ray's default is 3. Keep it above trainer.sigterm_deadline.
+  RAY_JOB_STOP_WAIT_TIME_S: "600"
   # Add what the driver and every worker must see, such as HF_HOME or NCCL_SOCKET_IFNAME.
