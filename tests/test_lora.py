@@ -1,22 +1,26 @@
 """LoRA against peft's own model: gradients, the reference, the engine and exports."""
 
 import json
+import shutil
 
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from support.batches import FULL_LOSS, assert_equal, random_batch, whole
 from support.engines import generate, log_prob_gaps, make_requests
 from support.models import VOCABULARY, tiny
 from support.runs import column, saved_tensors, toy_settings, train
-from support.workers import OpenActor, start_rollout
+from support.workers import OpenActor, inside, start_rollout
 from verl_like.algorithms.losses import actor_loss
 from verl_like.controller import WorkerGroup
 from verl_like.errors import InputError
 from verl_like.models.lora import Lora
 from verl_like.models.plain import plain_model, plain_outputs
+from verl_like.models.rounding import stochastic_bfloat16
 from verl_like.models.source import ModelSource
+from verl_like.models.weights import whole_weights
 from verl_like.planning.plan import Limits, ModelPlan
 from verl_like.rollout.engine import Sampling
 from verl_like.trainer import model_merger
@@ -70,6 +74,66 @@ def test_the_engine_gets_the_adapter(pool, tmp_path):
     ended = generate(start_rollout(ranks), requests)
     assert log_prob_gaps(tmp_path / "merged", requests, ended).max() < 1e-4
     assert log_prob_gaps(tiny(), requests, ended).mean() > 0.1
+
+
+def small_adapter(folder):
+    """A base that bfloat16 can hold, and an adapter that changes it by a small part of bfloat16's spacing."""
+    base = plain_model(tiny()).bfloat16()
+    shutil.copytree(tiny(), folder / "base")
+    base.save_pretrained(folder / "base")
+    model = stored_adapter("qwen2", folder / "adapter")
+    for name, parameter in model.named_parameters():
+        if ".lora_B." in name:
+            parameter.data *= 1e-4
+    model.save_pretrained(folder / "adapter")
+    changes = {
+        f"{name}.weight": layer.get_delta_weight("default").detach()
+        for name, layer in model.base_model.model.named_modules()
+        if hasattr(layer, "lora_A")
+    }
+    return ModelSource(str(folder / "base"), lora=Lora(path=folder / "adapter")), base.state_dict(), changes
+
+
+def surviving_share(weights, base, changes):
+    """The slope of merged less base on the adapter's change."""
+    kept = sum(((weights[name].float() - base[name].float()) * change).sum() for name, change in changes.items())
+    return float(kept / sum(change.square().sum() for change in changes.values()))
+
+
+def test_a_small_adapter_survives_on_its_way_to_a_bfloat16_engine_and_export(pool, tmp_path):
+    def sent_to_the_engine(rank):
+        weights = whole_weights(rank.roles["actor"].model.model, torch.bfloat16, rank)
+        return {name: tensor.detach().bfloat16() for name, tensor in weights}
+
+    source, base, changes = small_adapter(tmp_path)
+    ranks = pool(2)
+    plan = ModelPlan(dtype="bfloat16", shard_size=2)
+    WorkerGroup(ranks, "actor", OpenActor, source, plan, FULL_LOSS, VOCABULARY, 1.0)
+    first, second = inside(ranks, sent_to_the_engine)
+    assert_equal(first, second, 0)
+    assert surviving_share(first, base, changes) == pytest.approx(1, abs=0.1)
+
+    frozen = {"A.actor.optim.lr": 0, "trainer": {"total_training_steps": 1, "save_freq": 1}}
+    model = {"A.model": {"path": str(tmp_path / "base"), "lora_adapter_path": str(tmp_path / "adapter")}}
+    train(ranks, toy_settings(tmp_path, frozen | model))
+    checkpoint = f"--local_dir={tmp_path / 'run/global_step_1/actor'}"
+    model_merger.main(["merge", checkpoint, f"--target_dir={tmp_path / 'merged'}", "--dtype=bfloat16"])
+    assert_equal(load_file(tmp_path / "merged/model.safetensors"), first, 0)
+    assert model_merger.main(["test", checkpoint, f"--test_hf_dir={tmp_path / 'merged'}"]) == 0
+
+
+def test_rounding_is_unbiased_and_keeps_what_bfloat16_can_hold():
+    step = 2**-7  # between 1 and 2
+    for value in (1 + step / 10, -1 - step * 0.7):
+        rounded = stochastic_bfloat16(torch.full((500, 400), value), seed=0).double()
+        assert rounded.abs().unique().tolist() == [1, 1 + step]
+        assert float(rounded.mean()) == pytest.approx(value, abs=step / 200)
+    torch.manual_seed(0)
+    exact = torch.randn(300, 200).bfloat16()
+    exact[0, :4] = torch.tensor([0, torch.inf, -torch.inf, torch.nan])
+    torch.testing.assert_close(stochastic_bfloat16(exact.float(), seed=1), exact, rtol=0, atol=0, equal_nan=True)
+    device_nan = torch.full((4, 4), 2**31 - 1, dtype=torch.int32).view(torch.float32)  # as a GPU writes it
+    assert stochastic_bfloat16(device_nan, seed=2).isnan().all()
 
 
 def test_a_run_trains_only_the_adapter_and_exports_in_both_forms(pool, tmp_path, messages):

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from verl_like.config.roles import ModelConfig
 from verl_like.errors import InputError
+from verl_like.models.rounding import stochastic_bfloat16
 
 ADAPTER_FOLDER, CONFIG_FILE, WEIGHTS_FILE = "lora_adapter", "adapter_config.json", "adapter_model.safetensors"
 STORED_PREFIX = "base_model.model."
@@ -123,19 +124,23 @@ def initial_value(name: str, shape: torch.Size) -> Tensor:
     return torch.empty(shape).uniform_(-1, 1, generator=generator) / shape[1] ** 0.5
 
 
-def merged(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """The weights of the model without an adapter that computes the same. They must come in the model's order."""
+def merged(model: Any, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """The weights of the model without an adapter that computes the same. They must come in the model's order.
+
+    Those that had an adapter are rounded to `dtype`.
+    """
     held: list[Tensor] = []
     for name, tensor in weights:
         if name.endswith((".base_layer.weight", ".lora_A.default.weight")):
             held.append(tensor.float())
         elif name.endswith(".lora_B.default.weight"):
             layer = name.partition(".lora_B.")[0]
-            (base, down), held = held, []
-            yield (
-                f"{layer}.weight",
-                base.addmm(tensor.float(), down, alpha=model.get_submodule(layer).scaling["default"]),
-            )
+            base, down = held
+            held = []
+            weight = base.addmm(tensor.float(), down, alpha=model.get_submodule(layer).scaling["default"])
+            if dtype == torch.bfloat16:
+                weight = stochastic_bfloat16(weight, seed=zlib.crc32(layer.encode()))
+            yield f"{layer}.weight", weight
         else:
             yield base_name(name), tensor
 

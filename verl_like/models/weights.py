@@ -62,7 +62,7 @@ def whole_weights(model: Any, dtype: torch.dtype, rank: Rank) -> Weights:
             is_merged = ".lora_" in name or ".base_layer." in name  # it is rounded once, after the merge
             yield name, gather(parameter, parameter.dtype if is_merged else dtype, rank.device)
 
-    return lora.merged(model, gathered())
+    return lora.merged(model, gathered(), dtype)
 
 
 def stored_buffers(model: Any) -> dict[str, Tensor]:

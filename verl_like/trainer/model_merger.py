@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> int:
     else:
         with tempfile.TemporaryDirectory() as merged:
             merge(folder, Path(merged), None, options.trust_remote_code)
-            _compare(Path(merged), options.test_hf_dir.expanduser())
+            _compare(Path(merged), options.test_hf_dir.expanduser(), (folder / lora.ADAPTER_FOLDER).exists())
         print(f"{options.test_hf_dir} holds the checkpoint's weights.")
     return 0
 
@@ -52,14 +52,15 @@ def merge(folder: Path, target: Path, dtype: str | None = None, trust_remote_cod
     adapter = lora.Lora(path=folder / lora.ADAPTER_FOLDER) if (folder / lora.ADAPTER_FOLDER).exists() else None
     source = ModelSource(str(described.resolve()), "--local_dir", trust_remote_code, values=values, lora=adapter)
     model = source.trainable()
-    weights = lora.merged(model, _stored_weights(folder, model))
-    first = next(weights)
+    stored = iter(_stored_weights(folder, model))
+    first = next(stored)
+    # In ours, frozen weights may be narrower than the trained ones, whose type the config records.
+    dtype = dtype or (recorded["dtype"] if (folder / "state").exists() else None)
+    target_type = getattr(torch, dtype) if dtype else first[1].dtype
+    weights = lora.merged(model, itertools.chain([first], stored), target_type)
     try:
         export.copy_side_files(source, target)
-        # In ours, frozen weights may be narrower than the trained ones, whose type the config records.
-        dtype = dtype or (recorded["dtype"] if (folder / "state").exists() else None)
-        stored_type = getattr(torch, dtype) if dtype else first[1].dtype
-        export.write_weights(model, itertools.chain([first], weights), stored_type, target)
+        export.write_weights(model, weights, target_type, target)
     except OSError as error:
         raise RunError(f"--target_dir: {target} cannot be written: {error}.") from None
 
@@ -88,15 +89,17 @@ def _stored_weights(folder: Path, model: Any) -> Weights:
     yield from ((name, found[name][...]) for name in names)
 
 
-def _compare(merged: Path, other: Path) -> None:
-    """At the precision of the coarser of the two."""
+def _compare(merged: Path, other: Path, has_adapter: bool) -> None:
+    """At the precision of the coarser of the two. A merged adapter may have been rounded up or down."""
     ours, theirs = (
         open_weights(ModelSource(str(path.resolve()), "--test_hf_dir").weight_files()) for path in (merged, other)
     )
     for name, stored in ours.items():
         pair = [stored[...], theirs[name][...] if name in theirs else torch.empty(0)]
         coarser = min((tensor.dtype for tensor in pair), key=lambda dtype: dtype.itemsize)
-        if not torch.equal(*(tensor.to(coarser) for tensor in pair)):
+        expected, found = (tensor.to(coarser).float() for tensor in pair)
+        tolerance = torch.finfo(coarser).eps if has_adapter else 0.0
+        if found.shape != expected.shape or not torch.allclose(found, expected, rtol=tolerance, atol=0):
             raise RunError(f"{name} in {other} is missing, or differs from the checkpoint.")
 
 
