@@ -70,6 +70,17 @@ class LoggedTool(Gsm8kTool):
         return await super().execute(instance_id, parameters, **keywords)
 
 
+class TimedTool(Gsm8kTool):
+    """It logs its rank with 1 when a call starts, and with -1 when it ends."""
+
+    async def execute(self, instance_id, parameters, **keywords):
+        with open(self.config["log"], "a", buffering=1) as file:
+            file.write(f"{os.environ['RANK']} 1\n")
+            await asyncio.sleep(0.2)
+            file.write(f"{os.environ['RANK']} -1\n")
+        return ToolResponse(text="ok"), 0.0, {}
+
+
 @register("twice")
 class Twice(AgentLoopBase):
     """It gives each episode a prompt of its own, generates twice, and scores itself; some episodes stay empty."""

@@ -6,6 +6,8 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from torch.distributed import HashStore, Store
+
 from verl_like.agents.guard import Guard
 from verl_like.agents.interactions import load_interactions
 from verl_like.agents.listing import building, entries
@@ -26,11 +28,12 @@ INTERACTION_METHODS = ("start_interaction", "generate_response", "finalize_inter
 
 
 class Agents:
-    def __init__(self, config: Config, tokenizer: Tokenizer, engines: int = 1) -> None:
+    def __init__(self, config: Config, tokenizer: Tokenizer, store: Store | None = None) -> None:
+        """The engines count their calls in `store`, so that a cap holds over all of them."""
         self.config, self.tokenizer = config.rollout.multi_turn, tokenizer
         self.tools, self.interactions = load_tools(self.config), load_interactions(self.config)
         self.schemas = [tool.tool_schema.for_template() for tool in self.tools.values() if tool.tool_schema]
-        guard = partial(Guard, config=self.config, engines=engines)
+        guard = partial(Guard, config=self.config, store=store or HashStore())
         self.guards = {("tool", name): guard(name, getattr(tool, "config", {})) for name, tool in self.tools.items()}
         for name, user in self.interactions.items():
             own = getattr(user, "config", {})

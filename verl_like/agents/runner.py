@@ -34,7 +34,7 @@ class EpisodeRunner:
     @property
     def in_a_call(self) -> bool:
         """Calls have deadlines, so waiting for one is no stall."""
-        return any(guard.running for guard in self._agents.guards.values())
+        return any(guard.pending for guard in self._agents.guards.values())
 
     def start(self, tasks: Sequence[Task]) -> None:
         for task in tasks:

@@ -29,7 +29,7 @@ class MultiTurnConfig(Section):
     tool_timeout: Positive = 60.0
     """Seconds per call, without the time spent queueing. A tool's own `config.timeout` replaces it."""
     max_concurrent_calls: Count = 64
-    """Calls of one tool at once, over all engines. A tool's own `config.max_concurrency` replaces it."""
+    """Calls of one tool or simulated user at once, over all engines. Its own `config.max_concurrency` replaces it."""
     max_consecutive_failures: Count = 200
     """Stop the run when so many calls of one tool in a row, beside one engine, have raised or timed out."""
 

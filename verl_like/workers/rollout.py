@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch.distributed as dist
+
 from verl_like.agents.cast import Agents
 from verl_like.agents.episode import Episode, Task
 from verl_like.agents.runner import EpisodeRunner
@@ -78,7 +80,9 @@ class RolloutWorker(Worker):
     def add_agents(self, config: Config, tokenizer: Tokenizer) -> None:
         """Only the first rank of each engine runs them, so that each tool is called once."""
         if self.rank.index % self.share_size == 0:
-            agents = Agents(config, tokenizer, engines=self.rank.world_size // self.share_size)
+            # A connection of its own, which no rendezvous can hold up.
+            store = dist.group.WORLD.get_group_store().clone()  # type: ignore[union-attr]
+            agents = Agents(config, tokenizer, store)
             self._runner = EpisodeRunner(agents, self._max_length)
 
     @worker_method(by_groups)
