@@ -48,8 +48,35 @@ def test_with_room_nothing_is_recomputed_offloaded_or_put_to_sleep():
 )
 def test_a_plan_fits_and_holds_the_longest_sequence(model, gpus, response, gib):
     found = plan(model, gib, gpus, response, **{"A.rollout.tensor_model_parallel_size": 8 if model == "32B" else 1})
-    assert max(found.peaks.values()) < gib * GIB
-    assert found.engine.cache_tokens > 512 + response
+    shape = SHAPES[model]
+    actor = found.models["actor"]
+    engine = found.engine
+    longest = 512 + response
+
+    # What the plan's choices must hold at the least, counted here without the planner's estimates.
+    masters = 4 * shape.parameters / actor.shard_size
+    gradients = masters
+    moments = 2 * masters
+    engine_weights = 2 * shape.parameters / engine.tensor_parallel
+    keys_and_values = 2 * 2 * shape.layers * shape.kv_heads * shape.head_dim / engine.tensor_parallel
+    assert engine.cache_bytes >= longest * keys_and_values
+
+    generating = engine_weights + engine.cache_bytes
+    if not actor.park_weights:
+        generating += masters
+    if not actor.park_optimizer:
+        generating += moments
+    assert generating < gib * GIB
+
+    # In bfloat16, a block keeps its input, and unless it is recomputed also the MLP's two projections.
+    kept_layers = shape.layers - actor.recomputed_layers
+    per_token = 2 * (shape.layers * shape.hidden + kept_layers * 2 * shape.intermediate)
+    updating = masters + gradients + moments + per_token * max(actor.training.tokens, longest)
+    if actor.keep_gathered:
+        updating += 2 * shape.parameters
+    if not engine.sleep:
+        updating += engine_weights + engine.cache_bytes
+    assert updating < gib * GIB
 
 
 def test_what_cannot_fit_is_refused_with_the_numbers():
