@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Set up, and run the tests. Arguments go to pytest, such as `-m slow` or `-m gpu`.
+# Set up, and run the tests. Arguments go to pytest, such as `-m quick`, `-m slow` or `-m gpu`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 . scripts/setup.sh tests
