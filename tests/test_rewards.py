@@ -93,6 +93,14 @@ def test_a_batch_scorer_gets_lists_and_a_wrong_count_always_stops(scorer):
         score([1] * 4)
 
 
+@pytest.mark.parametrize("argument", ["solution_strs", "completions=None"])
+def test_a_function_of_the_whole_step_has_a_time_limit_of_its_own(scorer, argument):
+    code = f"import time\ndef compute_score({argument}):\n    time.sleep(0.5)\n    return [1, 2]"
+    assert scores(scorer(code, timeout=0.1)([0, 0])) == [1, 2]
+    late = scorer(code, batch_timeout=0.1)([0, 0])
+    assert [outcome.detail for outcome in late] == ["it took longer than reward.batch_timeout=0.1 s"] * 2
+
+
 def test_coroutines_run_side_by_side_and_time_out_alone(scorer):
     code = """
 import asyncio

@@ -123,10 +123,12 @@ def test_each_column_stays_with_its_row(pool, tmp_path):
 
 
 def test_a_step_without_any_score_skips_its_update_and_says_so(pool, tmp_path, messages):
-    changes = PPO | {"reward.on_invalid": "skip"}
-    steps = train(pool(2), toy_settings(tmp_path, changes, "def compute_score(): return None"))
-    assert column(steps, "reward/invalid_count") == [16, 16]
-    assert not column(steps, "actor/grad_norm")
+    changes = PPO | {"reward.on_invalid": "skip", "data.shuffle": False}
+    reward = "def compute_score(ground_truth): return None if ground_truth < 4 else 1"
+    steps = train(pool(2), toy_settings(tmp_path, changes, reward))
+    assert column(steps, "reward/invalid_count") == [16, 0]
+    assert "actor/grad_norm" not in steps[1]
+    assert "actor/grad_norm" in steps[2]
     assert "nothing is updated" in messages.text
 
 
@@ -164,12 +166,22 @@ def test_a_gap_between_engine_and_trainer_raises_the_alarm(pool, tmp_path, messa
     assert "ALARM" in messages.text
 
 
-def test_timings_add_up_and_a_profile_is_written(pool, tmp_path):
+def test_time_is_counted_once_in_its_own_phase_and_a_profile_is_written(pool, tmp_path):
+    slow_reward = """
+import time
+def compute_score(solution_strs):
+    time.sleep(0.5)
+    return [len(text) for text in solution_strs]
+"""
     profiler = {"global_profiler": {"steps": [2], "save_path": str(tmp_path / "profile")}}
-    metrics = train(pool(1), toy_settings(tmp_path, PPO | VALIDATING | profiler | {"trainer.save_freq": 2}))[2]
-    phases = [value for name, value in metrics.items() if name.startswith("timing_s/") and name != "timing_s/step"]
-    assert min(phases) >= 0
-    assert sum(phases) == pytest.approx(metrics["timing_s/step"])
+    changes = PPO | VALIDATING | profiler | {"trainer.save_freq": 2}
+    metrics = train(pool(1), toy_settings(tmp_path, changes, slow_reward))[2]
+    for phase in ("update_weights", "gen", "old_log_prob", "ref", "values", "adv", "update_critic", "update_actor"):
+        assert metrics[f"timing_s/{phase}"] > 0
+    assert metrics["timing_s/save_checkpoint"] > 0
+    assert metrics["timing_s/reward"] >= 0.5
+    assert metrics["timing_s/testing"] >= 0.5
+    assert metrics["timing_s/other"] >= 0  # what the phases leave of the step; an overlap takes from it
     assert all(map(math.isfinite, metrics.values()))
     (trace,) = (tmp_path / "profile").iterdir()
     assert b"aten::mm" in gzip.decompress(trace.read_bytes())

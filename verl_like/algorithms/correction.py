@@ -36,6 +36,13 @@ def corrected(batch: Batch, log_probs: Tensor, config: CorrectionConfig) -> tupl
     return batch, {f"rollout_corr/{name}": float(value) for name, value in metrics.items()}
 
 
+def has_weight(batch: Batch) -> bool:
+    """Whether any token is left that is neither rejected nor weighted with 0."""
+    if "rollout_weights" in batch:
+        return bool(batch.tokens["rollout_weights"][batch.mask].any())
+    return bool(batch.mask.any())
+
+
 def _exp(exponent: Tensor) -> Tensor:
     return exponent.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
 

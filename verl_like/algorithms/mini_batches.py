@@ -15,6 +15,8 @@ from verl_like.config.roles import ActorConfig, LearnerConfig
 def mini_batches(batch: Batch, config: LearnerConfig, seed: tuple[int, ...]) -> Iterator[Batch]:
     """Whole groups with their loss weights, for every epoch. The last of an epoch may be smaller."""
     assert config.ppo_epochs and config.ppo_mini_batch_size
+    if not len(batch):
+        return
     generator = np.random.default_rng(seed)
     for _ in range(config.ppo_epochs):
         order = generator.permutation(batch.num_groups) if config.shuffle else np.arange(batch.num_groups)

@@ -8,6 +8,7 @@ from verl_like.config.roles import ShardingConfig
 from verl_like.config.section import Count, Names, NonNegative, Positive, Section
 
 RewardPolicy = Literal["stop", "skip", "zero"]
+BATCH_SECONDS = 3600.0
 
 
 class RewardFunctionConfig(Section):
@@ -79,10 +80,16 @@ class RewardConfig(Section):
     num_workers: Count | None = None
     """Scoring processes. Unset: half the cores, at most 8."""
     timeout: Positive = 300.0
-    """Seconds per call, without the time spent queueing. The process is then killed and replaced."""
+    """Seconds for one response, without the time spent queueing. The process is then killed and replaced."""
+    batch_timeout: Positive | None = None
+    """The same for one call of a batch or TRL-style function. Unset: an hour, or `timeout` if that is longer."""
     on_timeout: RewardPolicy = "skip"
     """`stop` the run, `skip` the response (out of baseline and loss), or score it `zero` (the default of `prime`)."""
     on_error: RewardPolicy = "stop"
     """The same, when the function raises or its process dies."""
     on_invalid: RewardPolicy = "stop"
     """The same, when it returns None, NaN or infinity."""
+
+    @property
+    def batch_seconds(self) -> float:
+        return self.batch_timeout or max(BATCH_SECONDS, self.timeout)

@@ -83,7 +83,7 @@ class TrainerConfig(Section):
     critic_warmup: Whole = 0
     """The actor is updated from this step on."""
     max_skipped_updates: Count = 5
-    """Stop after this many updates in a row had a non-finite gradient."""
+    """Stop when so many updates in a row had a non-finite gradient, or so many steps had nothing to train on."""
     val_before_train: bool = True
     """Validate at the start."""
     val_only: bool = False

@@ -119,7 +119,7 @@ class _Part:
                 async with limit:
                     return self._outcome(await self._call(_of(attempt)))
             except Exception as error:
-                return timed_out(self._timeout) if limit.expired() else _raised(error)
+                return timed_out("timeout", self._timeout) if limit.expired() else _raised(error)
 
         return await asyncio.gather(*map(score, attempts))
 
@@ -141,8 +141,15 @@ def _of(attempt: Attempt, plural: str = "") -> dict[str, Any]:
     return {name + plural: getattr(attempt, name) for name in ARGUMENTS}
 
 
-def timed_out(seconds: float) -> Outcome:
-    return Outcome(failure="timeout", detail=f"it took longer than reward.timeout={seconds:g} s")
+def time_limit(config: RewardConfig, style: Style) -> tuple[str, float]:
+    """The key that limits one call, and its seconds."""
+    if style in WHOLE_STEP:
+        return "batch_timeout", config.batch_seconds
+    return "timeout", config.timeout
+
+
+def timed_out(key: str, seconds: float) -> Outcome:
+    return Outcome(failure="timeout", detail=f"it took longer than reward.{key}={seconds:g} s")
 
 
 def _raised(error: BaseException) -> Outcome:

@@ -11,7 +11,7 @@ from typing import Any
 
 from verl_like.config.reward import RewardConfig
 from verl_like.errors import InputError
-from verl_like.rewards.function import KEY, RewardFunction, Style, timed_out
+from verl_like.rewards.function import KEY, RewardFunction, Style, time_limit, timed_out
 from verl_like.rewards.outcome import Attempt, Outcome
 from verl_like.signals import leave_stopping_to_driver
 
@@ -21,7 +21,7 @@ GRACE_SECONDS = 2.0  # lets coroutines report their own timeouts
 
 class ScoringProcess:
     def __init__(self, config: RewardConfig, environment: dict[str, str]) -> None:
-        self._timeout = config.timeout
+        self._config = config
         self._style: Style | None = None
         self._pipe, theirs = Pipe()
         self._process = subprocess.Popen(
@@ -42,7 +42,7 @@ class ScoringProcess:
         """Wait until the function is loaded."""
         if self._style is None:
             try:
-                answer = self._receive(max(LOAD_SECONDS, self._timeout))
+                answer = self._receive(max(LOAD_SECONDS, self._config.timeout))
             except (TimeoutError, EOFError, OSError):
                 self.kill()
                 raise InputError(f"{KEY}: the process that loaded the file hung or died.") from None
@@ -53,13 +53,15 @@ class ScoringProcess:
 
     def score(self, attempts: list[Attempt]) -> list[Outcome]:
         """After a timeout or a crash this process is dead."""
-        limit = self._timeout + GRACE_SECONDS * (self.ready() == "concurrent")
+        style = self.ready()
+        key, seconds = time_limit(self._config, style)
+        grace = GRACE_SECONDS if style == "concurrent" else 0
         try:
             self._pipe.send(attempts)
-            return self._receive(limit)
+            return self._receive(seconds + grace)
         except TimeoutError:
             self.kill()
-            return [timed_out(self._timeout)] * len(attempts)
+            return [timed_out(key, seconds)] * len(attempts)
         except (EOFError, OSError):
             self.kill()
             died = Outcome(failure="error", detail=f"its process died (code {self._process.returncode})")
@@ -85,10 +87,11 @@ def _serve(pipe: Connection) -> None:
         pipe.send(error)
         return
     pipe.send(function.style)
+    _, seconds = time_limit(config, function.style)
     while True:
         attempts = pipe.recv()
         # Should the driver be killed, a function that spins must still end.
-        faulthandler.dump_traceback_later(config.timeout + 5 * GRACE_SECONDS, exit=True)
+        faulthandler.dump_traceback_later(seconds + 5 * GRACE_SECONDS, exit=True)
         outcomes = function(attempts)
         faulthandler.cancel_dump_traceback_later()
         sys.stdout.flush()

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import torch
 
-from verl_like.algorithms.correction import corrected
+from verl_like.algorithms.correction import corrected, has_weight
 from verl_like.algorithms.mini_batches import mini_batches, weighted, without_zero_advantages
 from verl_like.algorithms.policy_losses import SELECTING, needs_zero_advantages, selected_tokens
 from verl_like.batch import Batch
@@ -25,11 +25,14 @@ class ActorUpdates:
         # Both look at the whole mini-batch under the present policy, which takes a forward pass of its own.
         self._selects = config.actor.policy_loss.loss_mode in SELECTING
         self._corrects = correction.bypass_mode and (correction.weighs or correction.rejects)
-        found = list(mini_batches(batch, config.actor, self._seed)) if step >= config.trainer.critic_warmup else []
+        is_due = step >= config.trainer.critic_warmup
+        found = list(mini_batches(batch, config.actor, self._seed)) if is_due else []
         if not (self._corrects or needs_zero_advantages(config.actor)):
             found = [without_zero_advantages(mini) for mini in found]
         self._mini_batches = old.attach(found)
         self._corrections: list[dict[str, float]] = []
+        # Whether rollout correction left nothing. In bypass mode, each mini-batch may still show otherwise.
+        self.all_rejected = correction.on and is_due and (self._corrects or not has_weight(batch))
 
     def run(self, updates: Updates) -> dict[str, float]:
         if outputs := updates.run("actor", self._actor, self._prepared()):
@@ -48,6 +51,8 @@ class ActorUpdates:
                     mini, metrics = corrected(mini, log_probs, self._config.algorithm.rollout_correction)
                     mini = weighted(mini, actor)
                     self._corrections.append(metrics)
+                    if has_weight(mini):
+                        self.all_rejected = False
                 if self._selects:
                     generator = torch.Generator().manual_seed(seeds_of((*self._seed, index), 1)[0])
                     mini = mini.with_tokens(selected=selected_tokens(log_probs, mini.tokens, actor, generator))

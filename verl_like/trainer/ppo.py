@@ -20,6 +20,7 @@ from verl_like.tracking.trackers import Tracker
 from verl_like.trainer import dumps, metrics
 from verl_like.trainer.actor_updates import ActorUpdates
 from verl_like.trainer.group_filter import training_samples
+from verl_like.trainer.idle_steps import IdleSteps
 from verl_like.trainer.job import Progress
 from verl_like.trainer.old_policy import OldPolicy
 from verl_like.trainer.samples import Sample, batch_of, groups_of
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from verl_like.trainer.ppo_job import PpoJob
 
 log = logging.getLogger(__name__)
+ALL_REJECTED = "Rollout correction left no token with a weight. Widen the thresholds of algorithm.rollout_correction."
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class PpoTrainer:
         self.job, self.config, self.plan, self.roles = job, job.config, plan, roles
         self.sampler, self.check_stop = sampler, check_stop
         self.learners = {"actor": roles.actor} | ({"critic": roles.critic} if roles.critic else {})
+        self._rejected = IdleSteps(self.config.trainer)
 
     def step(self, progress: Progress, timed: Timings) -> tuple[Progress, dict[str, float]]:
         config, algorithm, roles, step = self.config, self.config.algorithm, self.roles, progress.step + 1
@@ -80,6 +83,7 @@ class PpoTrainer:
         if roles.critic:
             updates.run("critic", roles.critic, mini_batches(trained, config.critic, seed))
         found |= for_actor.run(updates)
+        self._rejected.record(step, ALL_REJECTED if for_actor.all_rejected else None)
 
         dumps.write(config.trainer.rollout_data_dir, step, samples, self.job.tokenizer, batch)
         found |= metrics.of_step(config, samples, batch) | old.metrics(config.rollout) | updates.metrics

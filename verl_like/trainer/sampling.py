@@ -16,6 +16,7 @@ from verl_like.controller import WorkerGroup
 from verl_like.data.prompts import Prompt, Prompts
 from verl_like.rollout.engine import Completion, Request, Sampling, seeds_of
 from verl_like.tracking.timings import Timings
+from verl_like.trainer.idle_steps import IdleSteps, why_unscored
 from verl_like.trainer.samples import Sample
 from verl_like.trainer.scoring import Pending, Scoring
 
@@ -37,6 +38,9 @@ class Sampler:
     rollout: WorkerGroup
     scoring: Scoring
     agents: Agents | None
+
+    def __post_init__(self) -> None:
+        self._unscored = IdleSteps(self.config.trainer)
 
     def sample(
         self,
@@ -83,7 +87,10 @@ class Sampler:
                 if index not in pending:
                     submit(Completion(index, np.empty(0, np.int32), None, "abort"))
             self.scoring.drop([found for index, found in pending.items() if index >= count])
-            return self.scoring.collect([pending[index] for index in range(count)])
+            samples = self.scoring.collect([pending[index] for index in range(count)])
+        if purpose == TRAINING:
+            self._unscored.record(step, why_unscored(samples))
+        return samples
 
     def _requests(self, prompts: list[Prompt], groups: list[int], step: int, purpose: int) -> list[Request]:
         rollout, limit = self.config.rollout, self.config.data.max_response_length
