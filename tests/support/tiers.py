@@ -8,7 +8,14 @@ import pytest
 SLOW_MARKS = {"slow", "gpu"}
 SLOW_FIXTURES = {"cluster", "needs_vllm"}
 STARTS_A_COMMAND = re.compile(r"\b(subprocess|Command)\b")
-LONG = ()
+LONG = {
+    "test_a_batch_that_outgrows_the_cache_is_slowed_and_not_cut",
+    "test_a_spinning_scorer_is_killed_and_replaced_and_queueing_does_not_count",
+    "test_curves_come_from_files_and_from_console_output",
+    "test_draws_do_not_depend_on_batching_or_on_the_cache",
+    "test_each_policy_for_a_missing_score",
+    "test_rows_are_not_held_as_python_objects",
+}
 
 
 def pytest_configure(config):
@@ -29,4 +36,4 @@ def is_quick(item):
         return False
     if STARTS_A_COMMAND.search(inspect.getsource(item.function)):
         return False
-    return not any(name in item.nodeid for name in LONG)
+    return item.originalname not in LONG
