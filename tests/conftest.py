@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.collectives import Records
+from support.tiers import pytest_collection_modifyitems, pytest_configure  # noqa: F401
 
 TESTS = Path(__file__).parent
 IMPORT_PATH = [TESTS.parent, TESTS, TESTS / "support/site", os.environ.get("PYTHONPATH")]

@@ -17,6 +17,7 @@ from support.kernels import (
     check_head_kernels,
     check_sliced_product,
     check_split_kv,
+    check_tiled_attention,
 )
 from support.models import FAMILIES, tiny, tiny_caller
 from support.quantized import assert_each_sync_equals_a_fresh_load
@@ -77,6 +78,10 @@ def test_the_heads_kernels_equal_their_plain_twins(dtype, tolerance):
     check_head_kernels("cuda", dtype, tolerance)
 
 
+def test_tiled_attention_equals_plain_attention():
+    check_tiled_attention("cuda", torch.bfloat16, 0.05)
+
+
 def test_the_fused_sampler_draws_what_the_plain_one_draws():
     check_fused_draw("cuda", rows=500)
 
@@ -97,9 +102,10 @@ def test_sampled_frequencies_follow_the_exact_distribution(sampling):
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe"])
 def test_bfloat16_gradients_are_close_to_the_plain_ones(gpu, family):
     batch = whole(random_batch(longest=40).keep(["advantages", "ref_log_probs"]))
-    outputs, _, gradients = plain_update(tiny(family), batch)
+    folder = tiny(family, head_dim={"qwen2": 64, "qwen3": 128}.get(family, 32))  # two for our attention kernels
+    outputs, _, gradients = plain_update(folder, batch)
     plan = {"compile": family == "qwen2", "keep_gathered": True, "recomputed_layers": 1, "training": Limits(128)}
-    actor = start_actor(gpu, tiny(family), dtype="bfloat16", **plan)
+    actor = start_actor(gpu, folder, dtype="bfloat16", keep_logits=family == "qwen2", **plan)
     assert (actor.backward(batch).tokens["log_probs"] - outputs["log_probs"]).abs().mean() < 0.02
     assert relative_error(actor.gradients()[0], gradients) < (0.15 if "moe" in family else 0.04)
 

@@ -5,6 +5,7 @@ import torch
 
 from verl_like.models.attention import Scoring
 from verl_like.models.heads import LogitRule
+from verl_like.models.tiled_attention import HEAD_DIMS, tile_tables, tiled_attention
 
 triton = pytest.importorskip("triton")
 
@@ -57,6 +58,13 @@ def attend(dtype, dim):
     split_kv_attention(query, key, value, cache, table, lengths, Scoring(0.1, None, None))
 
 
+def attend_in_tiles():
+    tables = tile_tables(*torch.tensor([[5], [0], [0]]))
+    for dim in HEAD_DIMS:
+        query = torch.zeros(5, 4, dim, dtype=torch.bfloat16, requires_grad=True)
+        tiled_attention(query, query, query, *tables, 0.1)[0].sum().backward()
+
+
 def test_attention_fits_a_t4(compiled_for):
     kernels = compiled_for("T4")
     attend(torch.float32, 128)
@@ -77,11 +85,14 @@ def test_every_kernel_compiles_and_fits(compiled_for, card):
         hidden, weight = torch.zeros(rows, 4096, dtype=dtype), torch.zeros(4096, dtype=dtype)
         sliced = projection.project(hidden, torch.zeros(4096, 4096, dtype=dtype))
     pointwise.add_and_norm(hidden, sliced, weight, 1e-6)
-    pointwise.gated(sliced, dtype)
+    pointwise.gated(hidden)
+    projection.project_gated(hidden, torch.zeros(28672, 4096, dtype=dtype))
     labels = torch.zeros(rows, dtype=torch.int64)
     rule = pointwise.HeadRule(16, 8, weight, weight, weight, 1e-6, torch.zeros(8, 128, dtype=dtype))
     pointwise.rotated_heads(sliced, labels, rule)
     statistics = head_kernels.statistics(hidden, labels, LogitRule(4000, softcap=30.0), 1.0)
     head_kernels.raw_gradient(hidden, labels, statistics, torch.zeros(rows, 2), LogitRule(4000, softcap=30.0), 1.0)
+    if card == "H200":
+        attend_in_tiles()
     assert len(kernels) >= 11
     assert max(kernel.metadata.shared for kernel in kernels) <= CARDS[card][2]

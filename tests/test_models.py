@@ -20,9 +20,9 @@ from verl_like.planning.plan import ModelPlan
 from verl_like.workers.frozen import ReferenceWorker
 
 
-@pytest.mark.parametrize("chunk_rows", [None, 3])
+@pytest.mark.parametrize(("chunk_rows", "keep_logits"), [(None, False), (3, False), (3, True)])
 @pytest.mark.parametrize(("shift", "rule"), [(-200, LogitRule(200)), (0, LogitRule(130, 0.5, 2.0)), (0, LogitRule(60))])
-def test_the_chunked_head_is_plain_log_softmax(shift, rule, chunk_rows):
+def test_the_chunked_head_is_plain_log_softmax(shift, rule, chunk_rows, keep_logits):
     torch.manual_seed(0)
     layer, hidden = torch.nn.Linear(16, 200), torch.randn(11, 16, requires_grad=True)
     layer.bias.data += shift
@@ -34,7 +34,7 @@ def test_the_chunked_head_is_plain_log_softmax(shift, rule, chunk_rows):
 
     logits = layer(hidden)[:, : rule.vocabulary] * rule.scale
     plain = ((torch.tanh(logits / rule.softcap) * rule.softcap if rule.softcap else logits) / 0.5).log_softmax(1)
-    found = LanguageHead(rule, 0.5, chunk_rows=chunk_rows)(
+    found = LanguageHead(rule, 0.5, keep_logits, chunk_rows)(
         SimpleNamespace(get_output_embeddings=lambda: layer), hidden, labels
     )
     assert found["log_probs"].max() <= 0

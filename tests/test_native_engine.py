@@ -136,6 +136,7 @@ check_split_kv('cpu')
 check_fused_draw('cpu')
 check_sliced_product('cpu')
 check_head_kernels('cpu')
+check_tiled_attention('cpu')
 from verl_like.rollout.native import fused_blocks, kernels
 fused_blocks.project = kernels.projection.sliced_product
 for family in FUSED_FAMILIES:

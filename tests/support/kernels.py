@@ -52,13 +52,16 @@ def check_fused_draw(device, rows=12):
 
 
 def check_sliced_product(device, dtype=torch.float32):
-    from verl_like.rollout.native.kernels.projection import sliced_product
+    from verl_like.rollout.native.kernels.projection import gated_product, sliced_product
 
     torch.manual_seed(0)
     for rows, outputs, inputs in [(1, 70, 96), (17, 128, 1200), (40, 1100, 256)]:
         hidden, weight = (torch.randn(count, inputs, device=device).to(dtype) for count in (rows, outputs))
         expected = hidden.double() @ weight.double().T
         torch.testing.assert_close(sliced_product(hidden, weight).sum(0).double(), expected, atol=1e-3, rtol=0)
+        gate, up = expected.chunk(2, 1)
+        found = gated_product(hidden, weight).double()
+        torch.testing.assert_close(found, torch.nn.functional.silu(gate) * up, atol=1e-2, rtol=1e-2)
 
 
 FUSED_FAMILIES = {
@@ -100,3 +103,27 @@ def check_head_kernels(device, dtype=torch.float32, tolerance=1e-5):
         torch.testing.assert_close(head_kernels.statistics(*moved[:2], rule, 0.5).cpu(), statistics, atol=1e-4, rtol=0)
         found = head_kernels.raw_gradient(*moved, rule, 0.5).cpu()
         torch.testing.assert_close(found, gradient, atol=tolerance, rtol=tolerance)
+
+
+def check_tiled_attention(device, dtype=torch.float32, tolerance=1e-4):
+    """Prompts and responses that end before, on and after the edges of tiles, and a prompt without a response."""
+    from verl_like.models.tiled_attention import tile_tables, tiled_attention
+
+    torch.manual_seed(0)
+    for dim, lengths, prefix_starts, prefix_lengths in [
+        (64, [70, 1, 130, 64, 3], [0, 0, 0, 0, 0], [0, 70, 70, 70, 0]),
+        (128, [5, 128, 2, 263], [0, 0, 5, 5], [0, 0, 128, 128]),
+    ]:
+        layout = torch.tensor([lengths, prefix_starts, prefix_lengths])
+        joined = torch.randn(sum(lengths), 8, dim).to(dtype)
+        upstream = torch.randn(sum(lengths), 4, dim).to(dtype)
+        plain = joined.float().requires_grad_()
+        expected = Segments(*layout, torch.device("cpu"))(None, *plain.split([4, 2, 2], 1), Scoring(0.2, None, None))
+        moved = joined.to(device).detach().requires_grad_()
+        tables = (table.to(device) for table in tile_tables(*layout))
+        found, _ = tiled_attention(*moved.split([4, 2, 2], 1), *tables, 0.2)
+        expected.backward(upstream.float())
+        found.backward(upstream.to(device))
+        for ours, theirs in ((found, expected), (moved.grad, plain.grad)):
+            errors = (ours.float().cpu() - theirs).norm(dim=2) / theirs.norm(dim=2).clamp(min=1)
+            assert float(errors.detach().max()) < tolerance

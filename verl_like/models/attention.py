@@ -17,9 +17,11 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 from verl_like.batch import offsets_of, spans
+from verl_like.models.tiled_attention import HEAD_DIMS, tile_tables, tiled_attention
 from verl_like.parallel import ulysses
 
 IMPLEMENTATION = "verl_like"
+HOPPER = 9  # torch's FlashAttention-2 does not use its matrix instructions, so ours is faster there
 # torch 2.11 takes fewer key-value heads as they come. Later versions raise unless they are told to.
 _VARLEN_ASKS_FOR_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
@@ -81,15 +83,24 @@ class Segments:
         self.longest_query, self.longest_key = max(self.query_lengths), max(self.key_lengths)
         self.attended_pairs = int((lengths * (2 * prefix_lengths + lengths + 1)).sum()) // 2
         self.group = group
+        self.tiles = None
+        if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == HOPPER:
+            self.tiles = [to_device(table, device) for table in tile_tables(lengths, prefix_starts, prefix_lengths)]
 
     def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """[tokens, heads, dim] each; under Ulysses, this rank's tokens."""
         if self.group is not None:
             query, key, value = ulysses.split_heads(query, key, value, self.group)
-        # Through float32, so that the gradients of a prompt's keys add up in float32.
-        key, value = (part.float().index_select(0, self.key_index).to(query.dtype) for part in (key, value))
-        output = kernel_for(query, scoring)(query, key, value, self, scoring)
+        output = self._attend(query, key, value, scoring)
         return output if self.group is None else ulysses.split_tokens(output, self.group)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        plain_causal = not scoring.window and not scoring.softcap
+        if self.tiles and plain_causal and query.dtype == torch.bfloat16 and query.shape[-1] in HEAD_DIMS:
+            return tiled_attention(query, key, value, *self.tiles, scoring.scale)[0]
+        # Each segment gets a copy of its prefix. Through float32, so that the copies' gradients add up in float32.
+        key, value = (part.float().index_select(0, self.key_index).to(query.dtype) for part in (key, value))
+        return kernel_for(query, scoring)(query, key, value, self, scoring)
 
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Segments, Scoring], Tensor]

@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from verl_like.models.source import SIDE_FILES, ModelSource
-from verl_like.models.weights import Weights, checkpoint_names
+from verl_like.models.transformers_private import checkpoint_names
+from verl_like.models.weights import Weights, stored_buffers
 
 SHARD_BYTES = 5 * 10**9
 
@@ -48,11 +49,13 @@ def write_weights(model: Any, weights: Weights, dtype: torch.dtype, folder: Path
         files.append(list(pending))
         pending.clear()
 
-    for name, tensor in checkpoint_names(model, weights):
+    buffers = stored_buffers(model)  # they keep their type: a router's bias needs float32
+    cast = ((name, tensor if name in buffers else tensor.to(dtype)) for name, tensor in weights)
+    for name, tensor in checkpoint_names(model, cast):
         if size >= SHARD_BYTES:
             flush()
             size = 0
-        pending[name] = tensor.to("cpu", dtype, copy=True).contiguous()
+        pending[name] = tensor.to("cpu", copy=True).contiguous()
         size, total = size + pending[name].nbytes, total + pending[name].nbytes
     flush()
     weight_map: dict[str, str] = {}

@@ -1,7 +1,8 @@
-"""The output layers. The language head works in chunks of rows, so that all logits never exist at once."""
+"""The output layers. The language head works in chunks of rows, so that all logits need not exist at once."""
 
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -54,13 +55,14 @@ class LanguageHead:
 
     rule: LogitRule
     temperature: float = 1.0
-    compile: bool = False
+    keep_logits: bool = False  # for the backward pass, which otherwise computes them again
     chunk_rows: int | None = None
     squares: bool = False  # a pass without gradients also gives the sum of the squared probabilities
 
     def __call__(self, model: Any, hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
         layer = model.get_output_embeddings()
-        log_probs, entropy = _ChunkedHead.apply(hidden, layer.weight, layer.bias, labels, self)
+        head = self if torch.is_grad_enabled() else replace(self, keep_logits=False)
+        log_probs, entropy = _ChunkedHead.apply(hidden, layer.weight, layer.bias, labels, head)
         outputs = {"log_probs": log_probs, "entropy": entropy}
         if self.squares and not torch.is_grad_enabled():
             outputs["sum_pi_squared"] = torch.empty_like(entropy)
@@ -71,6 +73,8 @@ class LanguageHead:
 
     def chunks(self, hidden: Tensor) -> list[slice]:
         most = self.chunk_rows or HEAD_CHUNK_LOGITS[hidden.device.type] // self.rule.rows
+        if self.keep_logits and hidden.is_cuda:  # the kernels work in place, so a larger chunk takes no more memory
+            most *= 4
         count = -(-len(hidden) // most)
         return [slice(len(hidden) * i // count, len(hidden) * (i + 1) // count) for i in range(count)]
 
@@ -83,9 +87,9 @@ class LanguageHead:
         return _statistics, _raw_gradient
 
 
-def language_head(vocabulary: int, temperature: float, compile: bool, squares: bool, model: Any) -> LanguageHead:
+def language_head(vocabulary: int, temperature: float, keep_logits: bool, squares: bool, model: Any) -> LanguageHead:
     """Greedy rollouts are scored at temperature 1."""
-    return LanguageHead(LogitRule.of(model, vocabulary), temperature or 1.0, compile, squares=squares)
+    return LanguageHead(LogitRule.of(model, vocabulary), temperature or 1.0, keep_logits, squares=squares)
 
 
 def value_layer(model: Any) -> Any:
@@ -134,17 +138,20 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """Keeps four numbers per row; the backward pass computes each chunk's logits again."""
+    """Keeps four numbers per row. The backward pass computes each chunk's logits again, unless they were kept."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: LanguageHead
     ) -> tuple[Tensor, Tensor]:
         statistics = hidden.new_empty(len(hidden), 4, dtype=torch.float32)
+        ctx.kept = deque()
         statistics_of, _ = head.kernels(hidden.device)
         for rows in head.chunks(hidden):
             raw = head.rule.project(hidden[rows], weight, bias)
             statistics[rows] = statistics_of(raw, labels[rows], head.rule, head.temperature)
+            if head.keep_logits:
+                ctx.kept.append(raw)
         ctx.save_for_backward(hidden, weight, bias, labels, statistics)
         ctx.head = head
         return statistics[:, 0].clone(), statistics[:, 1].clone()
@@ -158,7 +165,7 @@ class _ChunkedHead(torch.autograd.Function):
         for_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         _, gradient_of = head.kernels(hidden.device)
         for rows in head.chunks(hidden):
-            raw = rule.project(hidden[rows], weight, bias)
+            raw = ctx.kept.popleft() if ctx.kept else rule.project(hidden[rows], weight, bias)
             gradient = gradient_of(raw, labels[rows], statistics[rows], upstream[rows], rule, head.temperature)
             torch.mm(gradient, weight[: rule.rows], out=for_hidden[rows])
             if for_weight is not None:

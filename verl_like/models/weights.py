@@ -12,7 +12,6 @@ from torch import Tensor
 from verl_like.errors import InputError
 from verl_like.models import lora
 from verl_like.models.source import ModelSource
-from verl_like.models.transformers_private import checkpoint_names as checkpoint_names
 from verl_like.models.transformers_private import converted
 from verl_like.parallel.fsdp import gather, own_rows
 from verl_like.parallel.parking import local
@@ -54,7 +53,7 @@ def load_weights(model: Any, source: ModelSource, tick: Callable[[], None] = lam
 
 
 def whole_weights(model: Any, dtype: torch.dtype, rank: Rank) -> Weights:
-    """Every parameter once, with LoRA merged, gathered when it is asked for. All ranks must consume this together."""
+    """Every stored tensor once, with LoRA merged, gathered when it is asked for. All ranks consume this together."""
 
     def gathered() -> Weights:
         for name, parameter in model.named_parameters():
@@ -62,7 +61,7 @@ def whole_weights(model: Any, dtype: torch.dtype, rank: Rank) -> Weights:
             is_merged = ".lora_" in name or ".base_layer." in name  # it is rounded once, after the merge
             yield name, gather(parameter, parameter.dtype if is_merged else dtype, rank.device)
 
-    return lora.merged(model, gathered(), dtype)
+    return itertools.chain(lora.merged(model, gathered(), dtype), stored_buffers(model).items())
 
 
 def stored_buffers(model: Any) -> dict[str, Tensor]:

@@ -12,12 +12,15 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 def configure_compiler() -> None:
     """For functions that take a block as an argument, and any number of tokens."""
     from torch._dynamo import config
+    from torch._inductor import config as inductor
     from torch.fx.experimental import _config as shapes
 
     config.skip_fsdp_guards = False  # blocks of one class may differ, in their attention window for one
     config.specialize_float = True
     config.recompile_limit = 64
     shapes.use_duck_shape = False  # sizes that are equal by chance must not be taken as always equal
+    # Or the norms' backward pass is compiled again, for ten seconds, at the first small micro-batch.
+    inductor.triton.mix_order_reduction_non_strict_mode = True
 
 
 def mark_rows_dynamic(tensor: Tensor) -> None:

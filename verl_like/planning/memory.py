@@ -78,6 +78,7 @@ class ModelMemory:
         inputs = plan.recomputed_layers * shape.hidden * self._width * (not plan.offload_activations)
         kept = shape.layers - plan.recomputed_layers + (2 if plan.recomputed_layers else 0.7)
         activations = tokens * (inputs + kept * self.layer_activations + 6 * shape.hidden * self._width)
+        activations += plan.keep_logits * tokens * shape.vocabulary * self._width
         head = self._head + shape.logits * shape.hidden * (4 + self._width)
         block_reduction = shape.block_parameters * (self._width + 8)
         root_reduction = shape.root_parameters * (self._width + 4 + 4 / plan.shard_size)

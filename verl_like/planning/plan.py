@@ -61,6 +61,7 @@ class ModelPlan:
     inference: Limits = Limits(4096)
     key_cost: float = 0.0  # tokens' worth of memory per prompt token that a response attends to
     recomputed_layers: int = 0
+    keep_logits: bool = False  # for the backward pass
     offload_activations: bool = False
     keep_gathered: bool = False  # gather once and reduce once per mini-batch
     park_weights: bool = False

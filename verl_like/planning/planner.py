@@ -203,6 +203,10 @@ class Planner:
             memory = _with(memory, recomputed_layers=count)
             if memory.training(target) <= room:
                 break
+        keeping = _with(memory, keep_logits=True)  # it saves one of the head's four matrix products
+        roomy = max(min(2 * self._efficient(plan), plan.training.tokens), self._least(plan))
+        if self.hardware.device == "cuda" and not memory.plan.recomputed_layers and keeping.training(roomy) <= room:
+            memory = keeping
         training = replace(plan.training, tokens=_most(memory.training, room, plan.training.tokens))
         return _with(memory, training=training, inference=inference)
 

@@ -17,7 +17,7 @@ from verl_like.errors import InputError
 from verl_like.models.source import ModelSource
 from verl_like.models.transformers_private import checkpoint_names
 from verl_like.models.vision import has_vision
-from verl_like.models.weights import Weights
+from verl_like.models.weights import Weights, stored_buffers
 from verl_like.parallel.rank import Rank
 from verl_like.pictures import Picture
 from verl_like.planning.plan import EnginePlan
@@ -140,14 +140,14 @@ class VllmEngine:
         from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
         self._wake("weights")
-        named = checkpoint_names(self._skeleton, weights)
         if self._loads_in_place:
-            loaded = self._model.load_weights(named)
+            loaded = self._model.load_weights(checkpoint_names(self._skeleton, weights))
         else:
-            dtype = getattr(torch, self._plan.dtype)
+            dtype, buffers = getattr(torch, self._plan.dtype), stored_buffers(self._skeleton)
+            cast = ((name, tensor if name in buffers else tensor.to(dtype)) for name, tensor in weights)
             with set_current_vllm_config(self._engine.vllm_config):
                 initialize_layerwise_reload(self._model)
-                loaded = self._model.load_weights((name, tensor.to(dtype)) for name, tensor in named)
+                loaded = self._model.load_weights(checkpoint_names(self._skeleton, cast))
                 finalize_layerwise_reload(self._model, self._engine.model_config)
         expected = {name for name, _ in self._model.named_parameters() if not name.endswith("_scale")}
         if missing := sorted(expected - set(loaded)):

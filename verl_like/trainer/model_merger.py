@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import logging
 import shutil
 import tempfile
 from pathlib import Path
@@ -13,9 +14,15 @@ import torch
 from verl_like.errors import InputError, RunError
 from verl_like.models import export, lora
 from verl_like.models.source import ModelSource
-from verl_like.models.weights import Weights, in_memory_names, open_weights
+from verl_like.models.weights import Weights, in_memory_names, open_weights, stored_buffers
 from verl_like.trainer.cli import run_command
 from verl_like.training import tensor_store, verl_shards
+
+log = logging.getLogger(__name__)
+LACKS_BUFFERS = (
+    "%s lacks %d tensor(s) that are never trained, such as %s, so the export lacks them too. Resume the run and save "
+    "again, or copy them from the model that the run began with."
+)
 
 
 def main(arguments: list[str]) -> int:
@@ -76,13 +83,19 @@ def _copy_adapter(folder: Path, target: Path) -> None:
 
 def _stored_weights(folder: Path, model: Any) -> Weights:
     names = [name for name, _ in model.named_parameters()]
+    buffers = list(stored_buffers(model))
     if (folder / "state").exists():
+        index = tensor_store.read_index(folder / "state").state_dict_metadata
+        if lacking := [name for name in buffers if f"model.{name}" not in index]:
+            log.warning(LACKS_BUFFERS, folder, len(lacking), lacking[0])
+        names += [name for name in buffers if name not in lacking]
         stored = tensor_store.read_each(folder / "state", [f"model.{name}" for name in names])
         yield from ((name.removeprefix("model."), tensor) for name, tensor in stored)
         return
     shards = verl_shards.open_shards(folder)
     if any("lora_" in name for name in shards):
         raise InputError(f"{folder} holds a LoRA model. Export it with verl's own model_merger.")
+    names += buffers
     found = dict(in_memory_names(model, shards))
     if missing := [name for name in names if name not in found]:
         raise InputError(f"{folder} has no weight for {missing[0]}.")

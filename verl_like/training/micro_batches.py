@@ -1,9 +1,11 @@
 """Cutting one rank's part of a batch into forward passes."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from verl_like.batch import Batch
-from verl_like.dispatch import Piece, pieces
+from verl_like.dispatch import Piece, balance, pieces
 
 
 def micro_batches(batch: Batch, max_tokens: int, max_samples: int | None, key_cost: float) -> list[Tensor]:
@@ -13,17 +15,33 @@ def micro_batches(batch: Batch, max_tokens: int, max_samples: int | None, key_co
     """
     trained = (batch.policy_lengths > 0).nonzero()[:, 0]
     wanted = batch if len(trained) == len(batch) else batch.keep(()).select(trained)
+    cut = pieces(wanted, max_tokens, max_samples, key_cost)
+
+    def fits(cost: float, samples: int) -> bool:
+        return cost <= max_tokens and (max_samples is None or samples <= max_samples)
+
+    bins = _first_fit(cut, fits)
+    # Even ones are better if they fit: a small last one would leave the device waiting for the host.
+    even = [_joined([cut[index] for index in dealt]) for dealt in balance([piece.cost for piece in cut], len(bins))]
+    if all(fits(piece.cost, len(piece.samples)) for piece in even):
+        bins = even
+    return [trained[sorted(piece.samples)] for piece in sorted(bins, key=lambda piece: -piece.cost)]
+
+
+def _first_fit(cut: list[Piece], fits: Callable[[float, int], bool]) -> list[Piece]:
     bins: list[Piece] = []
-    for piece in sorted(pieces(wanted, max_tokens, max_samples, key_cost), key=lambda piece: -piece.cost):
-        for other in bins:
-            room = max_samples is None or len(other.samples) + len(piece.samples) <= max_samples
-            if room and other.cost + piece.cost <= max_tokens:
-                other.samples += piece.samples
-                other.cost += piece.cost
+    for piece in sorted(cut, key=lambda piece: -piece.cost):
+        for index, other in enumerate(bins):
+            if fits(other.cost + piece.cost, len(other.samples) + len(piece.samples)):
+                bins[index] = _joined([other, piece])
                 break
         else:
             bins.append(piece)
-    return [trained[sorted(piece.samples)] for piece in sorted(bins, key=lambda piece: -piece.cost)]
+    return bins
+
+
+def _joined(parts: list[Piece]) -> Piece:
+    return Piece([sample for part in parts for sample in part.samples], sum(part.cost for part in parts))
 
 
 def filler(like: Batch) -> Batch:

@@ -22,13 +22,18 @@ class ShardedAdamW:
             for kind in ("exp_avg", "exp_avg_sq")
             for name, parameter in parameters.items()
         }
+        self._local_moments = {name: local(moment) for name, moment in self.moments.items()}
         self.updates = torch.zeros((), dtype=torch.int64)
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
         """Clip, update and drop the gradients. Returns their norm; if it is not finite, nothing was changed."""
-        found = {name: p for name, p in self._parameters.items() if p.grad is not None and local(p).numel()}
-        gradients = [local(parameter.grad) for parameter in found.values() if parameter.grad is not None]
+        found: dict[str, Tensor] = {}
+        gradients: list[Tensor] = []
+        for name, parameter in self._parameters.items():
+            if parameter.grad is not None and (shard := local(parameter)).numel():
+                found[name] = shard
+                gradients.append(local(parameter.grad))
         norm = self._norm(gradients)
         if math.isfinite(norm):
             if found:
@@ -41,10 +46,10 @@ class ShardedAdamW:
     def _update(self, parameters: dict[str, Tensor], gradients: list[Tensor], lr: float, shrink: float) -> None:
         device = gradients[0].device
         adamw(
-            [local(parameter) for parameter in parameters.values()],
+            list(parameters.values()),
             gradients,
-            [local(self.moments[f"exp_avg.{name}"]) for name in parameters],
-            [local(self.moments[f"exp_avg_sq.{name}"]) for name in parameters],
+            [self._local_moments[f"exp_avg.{name}"] for name in parameters],
+            [self._local_moments[f"exp_avg_sq.{name}"] for name in parameters],
             [],
             list(torch.full((len(gradients),), float(self.updates), device=device).unbind()),
             fused=True,

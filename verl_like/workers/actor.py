@@ -19,7 +19,7 @@ class ActorWorker(LearningWorker):
         self, rank: Rank, source: ModelSource, plan: ModelPlan, config: ActorConfig, vocabulary: int, temperature: float
     ) -> None:
         squares = config.calculate_sum_pi_squared
-        head = partial(language_head, vocabulary, temperature, plan.compile, squares)
+        head = partial(language_head, vocabulary, temperature, plan.keep_logits, squares)
         super().__init__(rank, source, plan, config.optim, head)
         self._loss = partial(actor_loss, config=config)
         self._columns = ("log_probs", "entropy", *["sum_pi_squared"] * squares)

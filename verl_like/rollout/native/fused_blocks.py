@@ -9,8 +9,8 @@ from torch import Tensor
 
 from verl_like.models.attention import Scoring
 from verl_like.models.families import head_layout
-from verl_like.rollout.native.kernels.pointwise import HeadRule, add_and_norm, gated, rotated_heads
-from verl_like.rollout.native.kernels.projection import project
+from verl_like.rollout.native.kernels.pointwise import HeadRule, add_and_norm, rotated_heads
+from verl_like.rollout.native.kernels.projection import project, project_gated
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -53,7 +53,7 @@ class FusedBlocks:
             hidden = attend(attention, query, key, value, block.scoring).flatten(1)
             update = project(hidden, attention.o_proj.weight)
             hidden = add_and_norm(residual, update, block.module.post_attention_layernorm.weight, epsilon)
-            hidden = gated(project(hidden, mlp.gate_proj.fused.weight), hidden.dtype)
+            hidden = project_gated(hidden, mlp.gate_proj.fused.weight)
             update = project(hidden, mlp.down_proj.weight)
         return add_and_norm(residual, update, self._decoder.norm.weight, epsilon)
 

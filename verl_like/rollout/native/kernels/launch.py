@@ -1,8 +1,5 @@
 """What a kernel may ask of this GPU, and how one kernel starts while the one before it ends."""
 
-# mypy: disable-error-code="no-untyped-def"
-# Triton reads annotations as part of a kernel's signature, so kernels have only its own.
-
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -32,18 +29,18 @@ INTERPRETER = Limits(capability=8, multiprocessors=8, shared_bytes=2**17)
 def limits_of(device: torch.device) -> Limits:
     if device.type != "cuda":
         return INTERPRETER
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return Limits(card.major, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
 @triton.jit
-def let_next_start(OVERLAP: tl.constexpr):
+def let_next_start(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_launch_dependents()
 
 
 @triton.jit
-def wait_for_previous(OVERLAP: tl.constexpr):
+def wait_for_previous(OVERLAP: tl.constexpr) -> None:
     """Before this, a kernel must write nothing, and read nothing but weights."""
     if OVERLAP:
         gdc_wait()

@@ -1,4 +1,7 @@
-"""All that lies between two matrix products of a block, as one kernel each. They take the result of `project`."""
+"""All that lies between two matrix products of a block, as one kernel each.
+
+A `sliced` argument is the result of `project`.
+"""
 
 # mypy: disable-error-code="no-untyped-def"
 # Triton reads annotations as part of a kernel's signature, so kernels have only its own.
@@ -7,7 +10,7 @@ from dataclasses import dataclass
 
 import triton
 import triton.language as tl
-from torch import Tensor, dtype
+from torch import Tensor
 
 from verl_like.rollout.native.kernels.launch import let_next_start, limits_of, wait_for_previous
 
@@ -41,13 +44,12 @@ def add_and_norm(residual: Tensor, sliced: Tensor | None, weight: Tensor, epsilo
     return normed
 
 
-def gated(sliced: Tensor, result_type: dtype) -> Tensor:
+def gated(both: Tensor) -> Tensor:
     """SiLU of each row's first half, times its second half."""
-    slices, rows, both = sliced.shape
-    result = sliced.new_empty(rows, both // 2, dtype=result_type)
-    _gated[(rows, triton.cdiv(both // 2, GATES_AT_ONCE))](
-        sliced, result, rows, SLICES=slices, WIDTH=both // 2, AT_ONCE=GATES_AT_ONCE, **limits_of(sliced.device).overlap
-    )
+    rows, width = len(both), both.shape[1] // 2
+    result = both.new_empty(rows, width)
+    grid = (rows * triton.cdiv(width, GATES_AT_ONCE),)
+    _gated[grid](both, result, WIDTH=width, AT_ONCE=GATES_AT_ONCE, **limits_of(both.device).overlap)
     return result
 
 
@@ -91,17 +93,16 @@ def _add_and_norm(
     tl.store(normed + places, hidden * tl.rsqrt(tl.sum(hidden * hidden, 0) / WIDTH + epsilon) * scale, inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _gated(
-    sliced, result, rows, SLICES: tl.constexpr, WIDTH: tl.constexpr, AT_ONCE: tl.constexpr, OVERLAP: tl.constexpr
-):  # fmt: skip
+@triton.jit
+def _gated(both, result, WIDTH: tl.constexpr, AT_ONCE: tl.constexpr, OVERLAP: tl.constexpr):
     let_next_start(OVERLAP)
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
+    PIECES: tl.constexpr = (WIDTH + AT_ONCE - 1) // AT_ONCE
+    row = (tl.program_id(0) // PIECES).to(tl.int64)
+    column = tl.program_id(0) % PIECES * AT_ONCE + tl.arange(0, AT_ONCE)
     inside = column < WIDTH
     wait_for_previous(OVERLAP)
-    gate = _summed(sliced, row * 2 * WIDTH + column, inside, rows * 2 * WIDTH, SLICES)
-    up = _summed(sliced, row * 2 * WIDTH + WIDTH + column, inside, rows * 2 * WIDTH, SLICES)
+    gate = tl.load(both + row * 2 * WIDTH + column, inside, 0.0).to(tl.float32)
+    up = tl.load(both + row * 2 * WIDTH + WIDTH + column, inside, 0.0).to(tl.float32)
     tl.store(result + row * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
 
 

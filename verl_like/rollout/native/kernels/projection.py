@@ -14,49 +14,75 @@ import triton.language as tl
 from torch import Tensor
 
 from verl_like.rollout.native.kernels.launch import let_next_start, limits_of, wait_for_previous
+from verl_like.rollout.native.kernels.pointwise import gated
 
 MOST_ROWS = 64  # beyond this, cuBLAS is faster
 MOST_SLICES = 8
-PROGRAMS_PER_MULTIPROCESSOR = 2
+MOST_STAGES = 6
 OUTPUTS_AT_ONCE = 64
 INPUTS_AT_ONCE = 128
-STAGES = 4
-PREFETCHED = 256
+FILL = 1.0
+SHARE = 1.0
 EARLY = False
-WARPS = 4
 
 
 def project(hidden: Tensor, weight: Tensor) -> Tensor:
     """[slices, rows, outputs], whose sum over the slices is `hidden @ weight.T`."""
-    if len(hidden) > MOST_ROWS or hidden.dtype != torch.bfloat16 or limits_of(hidden.device).capability < 8:
-        return F.linear(hidden, weight)[None]
-    return sliced_product(hidden, weight)
+    if _is_faster_here(hidden):
+        return sliced_product(hidden, weight)
+    return F.linear(hidden, weight)[None]
+
+
+def project_gated(hidden: Tensor, weight: Tensor) -> Tensor:
+    """[rows, outputs / 2]: SiLU of the first half of `hidden @ weight.T`, times the second half."""
+    if _is_faster_here(hidden):
+        return gated_product(hidden, weight)
+    return gated(F.linear(hidden, weight))
 
 
 def sliced_product(hidden: Tensor, weight: Tensor) -> Tensor:
+    outputs, inputs = weight.shape
+    steps = triton.cdiv(inputs, INPUTS_AT_ONCE)
+    wanted = int(FILL * limits_of(hidden.device).multiprocessors) // triton.cdiv(outputs, OUTPUTS_AT_ONCE)
+    steps_per_slice = triton.cdiv(steps, max(1, min(wanted, MOST_SLICES)))
+    result = hidden.new_empty(triton.cdiv(steps, steps_per_slice), len(hidden), outputs, dtype=torch.float32)
+    _launch(hidden, weight, result, steps_per_slice, gates=False)
+    return result
+
+
+def gated_product(hidden: Tensor, weight: Tensor) -> Tensor:
+    """In one slice: this layer is wide."""
+    outputs, inputs = weight.shape
+    result = hidden.new_empty(1, len(hidden), outputs // 2)
+    _launch(hidden, weight, result, triton.cdiv(inputs, INPUTS_AT_ONCE), gates=True)
+    return result[0]
+
+
+def _is_faster_here(hidden: Tensor) -> bool:
+    return len(hidden) <= MOST_ROWS and hidden.dtype == torch.bfloat16 and limits_of(hidden.device).capability >= 8
+
+
+def _launch(hidden: Tensor, weight: Tensor, result: Tensor, steps_per_slice: int, gates: bool) -> None:
     limits = limits_of(hidden.device)
-    rows = len(hidden)
+    slices, rows, _ = result.shape
     outputs, inputs = weight.shape
     tiles = triton.cdiv(outputs, OUTPUTS_AT_ONCE)
-    steps = triton.cdiv(inputs, INPUTS_AT_ONCE)
-    wanted = int(PROGRAMS_PER_MULTIPROCESSOR * limits.multiprocessors / tiles)
-    steps_per_slice = triton.cdiv(steps, max(1, min(wanted, MOST_SLICES)))
-    slices = triton.cdiv(steps, steps_per_slice)
     padded_rows = max(16, triton.next_power_of_2(rows))
+    # All programs should run at once: the few of a last wave could not keep the memory busy.
+    neighbours = triton.cdiv(tiles * slices, limits.multiprocessors)
     stage_bytes = (OUTPUTS_AT_ONCE + padded_rows) * INPUTS_AT_ONCE * weight.element_size()
-    result = hidden.new_empty(slices, rows, outputs, dtype=torch.float32)
+    stages = max(2, min(int(SHARE * limits.shared_bytes) // neighbours // stage_bytes, MOST_STAGES))
     _multiply[(tiles, slices)](
         hidden, weight, result, rows, outputs, inputs, steps_per_slice,
-        ROWS=padded_rows, OUTPUTS=OUTPUTS_AT_ONCE, INPUTS=INPUTS_AT_ONCE, PREFETCHED=PREFETCHED, EARLY=EARLY,
-        num_warps=WARPS, num_stages=min(STAGES, limits.shared_bytes // stage_bytes), **limits.overlap,
+        ROWS=padded_rows, OUTPUTS=OUTPUTS_AT_ONCE, INPUTS=INPUTS_AT_ONCE, GATES=gates, EARLY=EARLY,
+        num_stages=stages, **limits.overlap,
     )  # fmt: skip
-    return result
 
 
 @triton.jit(do_not_specialize=["rows", "steps_per_slice"])
 def _multiply(
     hidden, weight, result, rows, outputs, inputs, steps_per_slice,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, PREFETCHED: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATES: tl.constexpr, EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     own_slice = tl.program_id(1)
@@ -64,13 +90,12 @@ def _multiply(
     row = tl.arange(0, ROWS)
     start = own_slice * steps_per_slice * INPUTS
     steps = tl.minimum(steps_per_slice, tl.cdiv(inputs - start, INPUTS))
-    weight_rows = weight + tl.minimum(output, outputs - 1).to(tl.int64)[:, None] * inputs
+    weight_row = tl.minimum(output, outputs - 1)
+    if GATES:  # a gate and its partner lie side by side in the tile
+        weight_row = weight_row // 2 + weight_row % 2 * (outputs // 2)
+    weight_rows = weight + weight_row.to(tl.int64)[:, None] * inputs
     if EARLY:
         let_next_start(OVERLAP)
-    if OVERLAP and PREFETCHED > 0:
-        # The memory would idle while the small kernel before this one runs. A cache line holds 64 weights.
-        lines = tl.minimum(start + 64 * tl.arange(0, PREFETCHED // 64), inputs - 1)
-        _prefetch(weight_rows + lines[None, :])
     wait_for_previous(OVERLAP)
 
     total = tl.zeros([OUTPUTS, ROWS], tl.float32)
@@ -82,11 +107,15 @@ def _multiply(
         total = tl.dot(weights, tl.trans(values), total)
     if not EARLY:
         let_next_start(OVERLAP)
-    places = (own_slice * rows + row[None, :]) * outputs + output[:, None]
-    tl.store(result + places, total, (row < rows)[None, :] & (output < outputs)[:, None])
+    if GATES:
+        gate, up = tl.split(tl.reshape(tl.trans(total), [ROWS, OUTPUTS // 2, 2]))
+        _store(result, gate * tl.sigmoid(gate) * up, rows, outputs // 2)
+    else:
+        _store(result + own_slice * rows * outputs, tl.trans(total), rows, outputs)
 
 
 @triton.jit
-def _prefetch(pointers):
-    instruction: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-    tl.inline_asm_elementwise(instruction, "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+def _store(result, tile, rows, width):
+    row = tl.arange(0, tile.shape[0])[:, None]
+    column = tl.program_id(0) * tile.shape[1] + tl.arange(0, tile.shape[1])[None, :]
+    tl.store(result + row * width + column, tile, (row < rows) & (column < width))

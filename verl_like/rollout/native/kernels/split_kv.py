@@ -11,10 +11,10 @@ from torch import Tensor
 from verl_like.models.attention import Scoring
 from verl_like.rollout.native.kernels.launch import Limits, let_next_start, limits_of, wait_for_previous
 
-PROGRAMS_PER_MULTIPROCESSOR = 4
+PROGRAMS_PER_MULTIPROCESSOR = 3
 MOST_SPLITS = 32
-STAGES = 3
-WARPS = 4
+STAGES = 5  # two tiles are then on their way, because the page table takes stages of its own
+WARPS = 2
 TILE = 64
 
 
@@ -37,7 +37,7 @@ def split_kv_attention(
         *query.stride(), *key.stride(), *value.stride(), table.stride(0), scoring.scale,
         WINDOW=scoring.window or 0, SOFTCAP=scoring.softcap or 0.0, PAGE=page_tokens, DIM=dim, PADDED_DIM=padded_dim,
         GROUP=heads // kv_heads, PADDED_GROUP=max(16, triton.next_power_of_2(heads // kv_heads)),
-        TILE=tile, num_warps=WARPS, num_stages=stages, **limits.overlap,
+        TILE=tile, num_warps=WARPS if stages > 1 else 4, num_stages=stages, **limits.overlap,
     )  # fmt: skip
     if splits > 1:
         sizes = {"SPLITS": MOST_SPLITS, "DIM": dim, "PADDED_DIM": padded_dim}
@@ -50,7 +50,7 @@ def _tiling(page_tokens: int, key_bytes: int, limits: Limits) -> tuple[int, int]
     stages = STAGES if key_bytes <= 256 and limits.capability >= 8 else 1
     room = limits.shared_bytes - 2 * 16 * key_bytes  # the queries and the result also pass through it
     tile = min(page_tokens, TILE)
-    while tile > 16 and max(stages, 2) * 2 * tile * key_bytes > room:
+    while tile > 16 and min(stages + 1, 3) * 2 * tile * key_bytes > room:
         tile //= 2
     return tile, stages
 
