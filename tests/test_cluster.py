@@ -90,7 +90,7 @@ def two_nodes(tmp_path_factory):
 
 
 def test_a_stopped_job_leaves_a_checkpoint_that_resumes(two_nodes, pool, tmp_path):
-    changes = {"trainer": {"nnodes": 2, "n_gpus_per_node": 1, "save_freq": 1000, "total_training_steps": 1000}}
+    changes = {"trainer.nnodes": 2, "trainer.save_freq": 1000, "trainer.total_training_steps": 1000}
     with two_nodes.submit(toy_settings(tmp_path, changes | ONE_THREAD)) as job:
         job.wait_for("step:2 ")
         ranks = [process for node in (two_nodes.head, two_nodes.second) for process in node.ranks()]
