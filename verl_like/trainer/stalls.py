@@ -14,7 +14,8 @@ def run_unless_stalled(work: Callable[[Callable[[], None]], None], what: str, st
 
     def run() -> None:
         try:
-            outcome.set_result(work(progressed.set))
+            work(progressed.set)
+            outcome.set_result(None)
         except BaseException as error:
             outcome.set_exception(error)
         progressed.set()
