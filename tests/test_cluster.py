@@ -112,14 +112,19 @@ def test_a_stopped_job_leaves_a_checkpoint_that_resumes(two_nodes, pool, tmp_pat
     assert_equal(saved_tensors(tmp_path / checkpoint), saved_tensors(tmp_path / "whole" / checkpoint), 0)
 
 
-def test_a_job_saves_on_sigterm_to_every_process_of_its_cluster(two_nodes, tmp_path):
+def test_a_job_saves_on_sigterm_to_every_process_of_its_cluster(tmp_path):
+    """The signal ends the dashboard's log stream. So this has a cluster of its own, and looks only at the files."""
     changes = {"trainer": {"nnodes": 2, "save_freq": 1000, "total_training_steps": 1000}}
-    with two_nodes.submit(toy_settings(tmp_path, changes)) as job:
+    with contextlib.ExitStack() as stack:
+        nodes = Cluster(tmp_path, stack)
+        job = stack.enter_context(nodes.submit(toy_settings(tmp_path, changes)))
         job.wait_for("step:2 ")
-        two_nodes.head.signal_all(signal.SIGTERM)
-        two_nodes.second.signal_all(signal.SIGTERM)
-        job.status()
-    assert list(RunFolder(str(tmp_path / "run")).steps()) == [max(parse_steps(job.output))], job.output
+        nodes.head.signal_all(signal.SIGTERM)
+        nodes.second.signal_all(signal.SIGTERM)
+        folder = RunFolder(str(tmp_path / "run"))
+        nodes.head.wait_until(folder.steps, seconds=120)
+    (saved,) = folder.steps()
+    assert 2 <= saved < 1000
 
 
 def test_without_the_token_a_job_and_a_run_are_refused(two_nodes, tmp_path):
