@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import transformers
 
 from support.batches import assert_equal, random_batch
 from support.models import EOS, STOP, VOCABULARY, tiny
-from support.runs import toy_settings, train
+from support.runs import column, toy_settings, train
 from support.workers import inside, start_actor
 from verl_like.errors import InputError, RunError
 from verl_like.models import export
@@ -119,3 +120,23 @@ def test_a_per_rank_file_runs_no_pickled_code(tmp_path):
     with pytest.raises(InputError, match="mkdir, which a checkpoint has no use for"):
         merge(tmp_path, tmp_path / "merged")
     assert not (tmp_path / "sprung").exists()
+
+
+def test_a_routers_stored_bias_reaches_the_engine_and_both_exports(pool, tmp_path):
+    """It is a buffer, which `named_parameters` leaves out."""
+    sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    folder = shutil.copytree(tiny("glm4_moe", **sizes), tmp_path / "model")
+    model, bias = plain_model(folder), torch.tensor([1.001, -1.0, 1.0, -1.0])
+    model.model.layers[1].mlp.gate.e_score_correction_bias.copy_(bias)
+    model.save_pretrained(folder)
+    changes = {
+        "A.model.path": str(folder),
+        "A.actor.checkpoint.save_contents": ["model", "hf_model"],
+        "trainer.save_freq": 2,
+    }
+    steps = train(pool(2), toy_settings(tmp_path, changes))
+    assert max(column(steps, "training/rollout_log_probs_diff_mean")) < 1e-5
+    actor = tmp_path / "run/global_step_2/actor"
+    model_merger.merge(actor, tmp_path / "merged", "bfloat16")
+    for exported in (actor / "huggingface", tmp_path / "merged"):
+        assert torch.equal(plain_model(exported).model.layers[1].mlp.gate.e_score_correction_bias, bias)

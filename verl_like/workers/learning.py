@@ -14,7 +14,7 @@ from verl_like.dispatch import worker_method
 from verl_like.models import export, lora
 from verl_like.models.packed_model import Head
 from verl_like.models.source import ModelSource
-from verl_like.models.weights import whole_weights
+from verl_like.models.weights import stored_buffers, whole_weights
 from verl_like.parallel.fsdp import gather
 from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import ModelPlan
@@ -44,6 +44,8 @@ class LearningWorker(ModelWorker):
         self._saving = None
         self._failure = None
         tensors = self._tensors(contents)
+        if "model" in contents:  # only an export reads them: a resume takes them from the model's own files
+            tensors |= {f"model.{name}": buffer for name, buffer in stored_buffers(self.model.model).items()}
         adapter = self._whole_adapter()
         try:
             self._write_hf_folder(folder / "huggingface", "hf_model" in contents)
