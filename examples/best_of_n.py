@@ -27,6 +27,8 @@ class BestOfN(PpoTrainer):
     def step(self, progress: Progress, timed: Timings) -> tuple[Progress, dict[str, float]]:
         samples, progress, metrics = self.sample(progress, timed)
         scored = [sample for sample in samples if sample.outcome.score is not None]
+        if not scored:
+            return replace(progress, step=progress.step + 1), metrics
         best = [max(group, key=lambda sample: sample.outcome.score) for group in groups_of(scored)]
         batch = batch_of(best)
         if self.roles.reference:  # a worker group is called like one object, whatever the number of devices

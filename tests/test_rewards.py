@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from verl_like.config.load import load_part
-from verl_like.errors import InputError, RunError
+from verl_like.errors import Abandoned, InputError, RunError
 from verl_like.rewards.outcome import Attempt
 from verl_like.rewards.pool import RewardPool
 from verl_like.rewards.scorers import gsm8k
@@ -166,3 +166,17 @@ def compute_score(solution_str):
     assert done.returncode == 0, done.stderr
     assert "(Pdb) 'abc'" in done.stdout
     assert "line 2: was 1, is 4.0\n2 responses, 1 changed, 0 failed; mean score 3.5" in done.stdout
+
+
+def test_a_failure_during_a_preemption_drops_the_step_and_does_not_end_the_run(tmp_path):
+    def asked_to_stop():
+        raise Abandoned
+
+    (tmp_path / "reward.py").write_text("def compute_score(solution_str): raise OSError('its child was terminated')")
+    settings = {"custom_reward_function.path": str(tmp_path / "reward.py"), "on_error": "stop", "num_workers": 1}
+    attempt = Attempt("row 1", "toy", "text", None, {})
+    with contextlib.closing(RewardPool(load_part({"reward": settings}).reward)) as rewards:
+        outcome = rewards.submit(attempt)
+        assert outcome.result().failure == "error"
+        with pytest.raises(Abandoned):
+            rewards.collect([(attempt, outcome)], asked_to_stop)

@@ -57,6 +57,8 @@ class RewardPool:
                 while_waiting()
                 with contextlib.suppress(TimeoutError):
                     future.exception(0.2)
+            if future.result().failure:
+                while_waiting()  # a SIGTERM to every process also ends the reward's children, which is not its fault
             outcomes.append(self.under_policy(attempt, future.result()))
         failed = [(attempt, found) for (attempt, _), found in zip(submitted, outcomes, strict=True) if found.failure]
         if failed:

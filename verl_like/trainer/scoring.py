@@ -53,6 +53,8 @@ class Scoring:
                 return None
             outcome = each.sample.outcome
             if each.from_function and self.function:
+                if each.from_function.result().failure:
+                    self.check_stop()  # a SIGTERM to every process may be the cause
                 outcome = self.function.under_policy(each.sample.attempt, each.from_function.result())
             samples.append(self._scored(each.sample, outcome))
         return samples
