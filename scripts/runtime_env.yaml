@@ -1,4 +1,5 @@
 # What `ray job submit` sends to the cluster. The working directory is given by submit.sh.
+# The nodes' own packages are used. runtime_env_install.yaml installs the tested versions instead.
 excludes: ["/.*", "/checkpoints/", "/outputs/", "/tensorboard_log/", "/wandb/", "/docs/", "/tests/"]
 env_vars:
   PYTHONUNBUFFERED: "1"

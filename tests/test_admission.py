@@ -33,6 +33,7 @@ COMPLETIONS = {
     "phimoe": {"sliding_window": 4096},
     "qwen2_moe": {"use_sliding_window": True},
 }
+LAYERS = 4
 MUST_BE_ADMITTED = {"gemma2", "gemma3_text", "glm4_moe", "gpt2", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe"}
 
 
@@ -108,11 +109,16 @@ def test_a_large_config_is_checked_without_weights_and_draws_nothing_from_the_gl
 
 
 def write_shrunken(original, folder):
-    """With transformers' own initial weights, and room for the tests' batches."""
+    """With transformers' own initial weights, its first layers, and room for the tests' batches."""
     config = ModelSource(str(original), shrunken=True).config()
     for name in [name for name in vars(config) if "vocab_size" in name]:
         setattr(config, name, LOGITS)
     config.max_position_embeddings = 64
+    layers = config.num_hidden_layers
+    for name, value in list(vars(config).items()):
+        if isinstance(value, list) and len(value) == layers:
+            setattr(config, name, value[:LAYERS])
+    config.num_hidden_layers = min(layers, LAYERS)
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder

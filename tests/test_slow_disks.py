@@ -153,3 +153,30 @@ def test_publishing_may_be_slow_but_may_not_hang(pool, tmp_path, monkeypatch):
         train(ranks, toy_settings(tmp_path, saving | {"trainer.total_training_steps": 2}))
     assert not (tmp_path / "run/global_step_2").exists()
     released.set()
+
+
+def test_a_download_on_a_rank_shows_progress_while_bytes_arrive(pool, tmp_path):
+    def load_from_a_slow_hub(rank):
+        from verl_like.models import source
+
+        ticks = []
+
+        def download(repository, **patterns):
+            arriving = tmp_path / "models--org--slow/blobs/weights.incomplete"
+            arriving.parent.mkdir(parents=True, exist_ok=True)
+            before, deadline = rank.progress, time.monotonic() + 5
+            while not ticks and rank.progress < before + 2 and time.monotonic() < deadline:
+                with arriving.open("ab") as file:
+                    file.write(bytes(8192))
+                time.sleep(0.05)
+            ticks.append(rank.progress - before)
+            return folder
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(source, "snapshot_download", download)
+            patch.setattr(source.constants, "HF_HUB_CACHE", str(tmp_path))
+            ReferenceWorker(rank, ModelSource("org/slow"), ModelPlan(), VOCABULARY, 1.0)
+        return ticks[0]
+
+    folder = str(tiny())
+    assert inside(pool(1), load_from_a_slow_hub)[0] >= 2

@@ -11,7 +11,7 @@ from packaging.specifiers import SpecifierSet
 
 from support.runs import ROOT, toy_settings, train
 from verl_like.models import attention
-from verl_like.versions import TESTED, installed_versions, untested
+from verl_like.versions import TESTED, installed_versions, unlike_the_driver, untested
 
 
 def bounds(requirements):
@@ -25,7 +25,8 @@ def test_the_package_and_the_ray_runtime_environment_have_the_tested_bounds():
     requirements = project["dependencies"] + project["optional-dependencies"]["vllm"]
     assert bounds(requirements) == expected
     installing = yaml.safe_load((ROOT / "scripts/runtime_env_install.yaml").read_text())
-    assert installing["pip"] == [line for line in requirements if not line.startswith("ray")]  # the cluster's own Ray
+    assert installing.pop("pip") == [line for line in requirements if not line.startswith("ray")]  # the cluster has Ray
+    assert installing == yaml.safe_load((ROOT / "scripts/runtime_env.yaml").read_text())
 
 
 def test_the_pins_of_the_tests_and_the_image_lie_within_the_bounds():
@@ -49,6 +50,15 @@ def test_a_version_outside_the_bounds_is_named_at_the_start(tmp_path, messages, 
     assert first.startswith("Untested: transformers 6.0.0")
     assert second.startswith("Untested: vllm 0.36.0")
     assert "bursts is off" in second
+
+
+def test_a_node_with_other_versions_is_named_once():
+    own = installed_versions()
+    other = own | {"torch": "2.14.0"}
+    assert unlike_the_driver([own, own]) == []
+    difference, warning = unlike_the_driver([own, other, other])
+    assert difference.startswith("Rank 1 has torch 2.14.0")
+    assert warning.startswith("Untested: torch 2.14.0")
 
 
 def test_torchs_varlen_attention_takes_grouped_queries():

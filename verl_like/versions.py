@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib.metadata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
@@ -37,4 +37,19 @@ def untested(versions: Mapping[str, str]) -> list[str]:
         if name == "vllm":
             warning += " Decoding in bursts is off with this version, so generation is slower."
         warnings.append(warning)
+    return warnings
+
+
+def unlike_the_driver(by_rank: Sequence[Mapping[str, str]]) -> list[str]:
+    """Warnings for the ranks whose nodes have other versions than this process. Each names the first such rank."""
+    own = installed_versions()
+    first_ranks: dict[tuple[str, str], int] = {}
+    for rank, versions in enumerate(by_rank):
+        for name, version in versions.items():
+            if own.get(name, version) != version or (name not in own and untested({name: version})):
+                first_ranks.setdefault((name, version), rank)
+    warnings = []
+    for (name, version), rank in first_ranks.items():
+        warnings.append(f"Rank {rank} has {name} {version}, and the driver has {own.get(name, 'none')}.")
+        warnings += untested({name: version})
     return warnings

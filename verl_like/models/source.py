@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.file_download import repo_folder_name
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForTokenClassification
 
@@ -61,6 +62,12 @@ class ModelSource:
         except Exception as error:
             reason = str(error).strip().splitlines()[0]
             raise InputError(f"{self.key}.path={self.path} is no folder, and the hub gave: {reason}") from None
+
+    def hub_cache(self) -> Path | None:
+        """Where a hub id's files arrive. None for a local folder."""
+        if Path(self.path).is_dir():
+            return None
+        return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.path, repo_type="model"))
 
     def weight_files(self) -> list[Path]:
         folder = self.folder(weights=True)

@@ -25,7 +25,8 @@ def local_hardware(device: str, nodes: int, ranks_per_node: int) -> Hardware:
         return Hardware(
             device, card.name, nodes, ranks_per_node, card.total_memory, host, card.major >= 8, has_vllm(device)
         )
-    fast_bfloat16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    instructions = torch.cpu.get_capabilities()
+    fast_bfloat16 = bool(instructions.get("avx512_bf16") or instructions.get("amx_tile"))
     return Hardware(device, "CPU", nodes, ranks_per_node, host // ranks_per_node, host, fast_bfloat16, has_vllm(device))
 
 

@@ -22,7 +22,7 @@ from verl_like.trainer.job import Job
 from verl_like.trainer.loop import Loop
 from verl_like.trainer.preemption import EXIT_STATUS, Preemption
 from verl_like.trainer.run_folder import make_folder
-from verl_like.versions import installed_versions, untested
+from verl_like.versions import installed_versions, unlike_the_driver, untested
 from verl_like.workers.device import DeviceWorker
 
 log = logging.getLogger(__name__)
@@ -84,6 +84,8 @@ class _Attempts:
     def _train(self, pool: ResourcePool) -> None:
         config, job, checkpoints = self._config, self._job, self._checkpoints
         devices = WorkerGroup(pool, "device", DeviceWorker)
+        for warning in unlike_the_driver(devices.versions()):
+            log.warning(warning)
         found: list[Hardware] = devices.hardware(pool.nodes, pool.ranks_per_node)
         plan = _plan(config, job, min(found, key=lambda hardware: (hardware.device_bytes, hardware.host_bytes)))
         checkpoints.check_visible(devices)

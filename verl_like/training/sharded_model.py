@@ -19,12 +19,14 @@ from verl_like.parallel import fsdp
 from verl_like.parallel.parking import Parking
 from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import Limits, ModelPlan
+from verl_like.training.disk_progress import ticking_while_written
 from verl_like.training.micro_batches import filler, micro_batches
 
 
 class ShardedModel:
     def __init__(self, rank: Rank, source: ModelSource, plan: ModelPlan, make_head: Callable[[Any], Head]) -> None:
         self.rank, self.source, self.plan = rank, source, plan
+        _download(source, rank)
         # Even the reference's weights ask for gradients, which they never get: so it shares the actor's compilation.
         self.model = source.trainable(getattr(torch, plan.master_dtype), getattr(torch, plan.dtype))
         self._vision = source.vision(self.model)
@@ -87,6 +89,13 @@ class ShardedModel:
         packed = Packed(micro_batch, self.rank.device, self._group, self._vision)
         work = {"tokens": packed.length, "attended_pairs": packed.segments.attended_pairs}
         return self.root(packed), work | {"scored": int(micro_batch.mask.sum())}
+
+
+def _download(source: ModelSource, rank: Rank) -> None:
+    """A node other than the driver's may lack a model of the hub. Bytes that arrive count as progress."""
+    if (cache := source.hub_cache()) is not None:
+        with ticking_while_written(cache, rank.tick):
+            source.weight_files()
 
 
 class PassResults:

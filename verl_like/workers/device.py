@@ -11,6 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 from verl_like.dispatch import worker_method
 from verl_like.parallel.hardware import local_hardware
 from verl_like.planning.plan import GIB, Hardware
+from verl_like.versions import installed_versions
 from verl_like.workers.base import Worker
 
 
@@ -20,6 +21,10 @@ class DeviceWorker(Worker):
     @worker_method()
     def hardware(self, nodes: int, ranks_per_node: int) -> Hardware:
         return local_hardware(self.rank.device.type, nodes, ranks_per_node)
+
+    @worker_method()
+    def versions(self) -> dict[str, str]:
+        return installed_versions()
 
     @worker_method()
     def can_see(self, path: Path) -> bool:
