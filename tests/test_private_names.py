@@ -68,7 +68,6 @@ def test_transformers_conversions_lead_there_and_back():
     assert "model.layers.0.mlp.experts.3.up_proj.weight" in stored
     torch.testing.assert_close(dict(transformers_private.converted(skeleton, stored, weights)), weights)
     assert "_weight_conversions" in inspect.getsource(transformers_private.revert_weight_conversion)
-    assert transformers_private.carries_state(skeleton) is False
 
 
 def test_pefts_layers_read_the_switch_that_turns_an_adapter_off():

@@ -23,7 +23,6 @@ from verl_like.models.families import head_layout, mark_windows
 from verl_like.models.heads import value_layer
 from verl_like.models.lora import Lora, add_adapter
 from verl_like.models.shrinking import shrunken
-from verl_like.models.transformers_private import carries_state
 from verl_like.models.vision import FAMILIES, Vision, has_vision
 from verl_like.planning.plan import ModelShape
 
@@ -108,7 +107,7 @@ class ModelSource:
             model = self.stock_skeleton(config, dtype=dtype)
         except ValueError as error:
             raise InputError(f"{self.key}.path: cannot build a {config.model_type} model: {error}"[:400]) from None
-        if not model.is_backend_compatible() or carries_state(model):
+        if not model.is_backend_compatible():
             self.refuse(config, "its layers do not all go through transformers' attention interface")
         if any(name.endswith("sinks") for name, _ in model.named_parameters()):
             self.refuse(config, "attention sinks are not supported")

@@ -21,11 +21,6 @@ from transformers.core_model_loading import (
 )
 
 
-def carries_state(model: Any) -> bool:
-    """Whether it has recurrent layers."""
-    return model._is_stateful
-
-
 def checkpoint_names(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
     """Rename and unfuse `weights`, one block at a time."""
     if getattr(model, "_weight_conversions", None) is None:
