@@ -140,6 +140,10 @@ def test_the_engine_follows_large_weight_changes_through_sleep(gpu, name):
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info()[0] - before
 
+    def peak(rank):
+        rank.memory_peaks.take()
+        return rank.memory_peaks.take()[0]
+
     seen = []
     for seed in (1, 2, 1):
         actor.become(tiny(seed=seed))
@@ -151,7 +155,9 @@ def test_the_engine_follows_large_weight_changes_through_sleep(gpu, name):
         seen.append(np.concatenate(tokens_of(ended)))
         unasked = generate(rollout, [replace(request, log_probs=False) for request in requests])
         assert (np.concatenate(tokens_of(unasked)) == seen[-1]).mean() > 0.8  # rounding may send one another way
+        awake = inside(gpu, peak)[0]
         assert inside(gpu, freed_by_sleep)[0] >= 2**28
+        assert 0 <= inside(gpu, peak)[0] <= awake - 2**28
     assert (seen[0] == seen[2]).mean() > 0.9
 
 

@@ -118,12 +118,15 @@ def check_tiled_attention(device, dtype=torch.float32, tolerance=1e-4):
         joined = torch.randn(sum(lengths), 8, dim).to(dtype)
         upstream = torch.randn(sum(lengths), 4, dim).to(dtype)
         plain = joined.float().requires_grad_()
-        expected = Segments(*layout, torch.device("cpu"))(None, *plain.split([4, 2, 2], 1), Scoring(0.2, None, None))
+        expected = Segments(*layout, torch.device("cpu"))(
+            None, *plain.split([4, 2, 2], 1), Scoring(dim**-0.5, None, None)
+        )
         moved = joined.to(device).detach().requires_grad_()
         tables = (table.to(device) for table in tile_tables(*layout))
-        found, _ = tiled_attention(*moved.split([4, 2, 2], 1), *tables, 0.2)
+        found, _ = tiled_attention(*moved.split([4, 2, 2], 1), *tables, dim**-0.5)
         expected.backward(upstream.float())
         found.backward(upstream.to(device))
         for ours, theirs in ((found, expected), (moved.grad, plain.grad)):
             errors = (ours.float().cpu() - theirs).norm(dim=2) / theirs.norm(dim=2).clamp(min=1)
-            assert float(errors.detach().max()) < tolerance
+            worst = float(errors.detach().max())
+            assert worst < tolerance, worst

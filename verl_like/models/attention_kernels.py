@@ -23,10 +23,10 @@ class Blocks(NamedTuple):
     stages: int
 
 
-# By the width of a head, as measured on an H200.
-FORWARD = {64: Blocks(128, 64, 4, 3), 128: Blocks(128, 64, 8, 3)}
-QUERY_GRADIENT = {64: Blocks(128, 64, 4, 3), 128: Blocks(128, 64, 8, 3)}
-KEY_GRADIENT = {64: Blocks(128, 64, 8, 3), 128: Blocks(128, 64, 8, 3)}
+# By the width of a head, as measured on an H100.
+FORWARD = {64: Blocks(64, 64, 4, 3), 128: Blocks(64, 64, 4, 3)}
+QUERY_GRADIENT = {64: Blocks(64, 64, 4, 3), 128: Blocks(128, 64, 8, 3)}
+KEY_GRADIENT = {64: Blocks(128, 32, 4, 4), 128: Blocks(128, 64, 8, 3)}
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, tiles: Tensor, tile: int, scale: float) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from verl_like.errors import Abandoned
+from verl_like.parallel.peaks import MemoryPeaks
 
 # The controller's watchdog ends a stalled run, and names the ranks; the collectives themselves just wait.
 PATIENCE = timedelta(days=1)
@@ -24,6 +25,7 @@ class Rank:
         self.device = torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device(device)
         self.roles: dict[str, Any] = {}
         self.progress = 0
+        self.memory_peaks = MemoryPeaks()
         self.asked_to_stop = False
         self._groups: dict[Any, Any] = {}
         self.select_device()

@@ -55,6 +55,7 @@ class VllmEngine:
         stop_ids: Sequence[int],
     ) -> None:
         self._on_gpu = rank.device.type == "cuda"
+        self._memory_peaks = rank.memory_peaks
         _prepare_process(self._on_gpu)
         from vllm import LLM
         from vllm.config import VllmConfig, set_current_vllm_config
@@ -164,14 +165,24 @@ class VllmEngine:
         if self._on_gpu and not self._asleep:
             self._llm.sleep(level=2)
         self._asleep, self._loaded = {"weights", "kv_cache"}, False
+        self._note_memory()
 
     def wake(self) -> None:
         self._wake("kv_cache")
 
     def _wake(self, part: str) -> None:
-        if self._on_gpu and part in self._asleep:
+        if part not in self._asleep:
+            return
+        if self._on_gpu:
             self._llm.wake_up([part])
-        self._asleep.discard(part)
+        self._asleep.remove(part)
+        self._note_memory()
+
+    def _note_memory(self) -> None:
+        from verl_like.rollout.vllm_private import pooled_bytes
+
+        if self._on_gpu:
+            self._memory_peaks.note_handed_back(pooled_bytes(self._asleep))
 
     def _completion(self, output: Any) -> Completion:
         request, found = self._running.pop(output.request_id), output.outputs[0]

@@ -3,7 +3,7 @@
 tests/test_private_names.py fails when one of them is gone.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from vllm import _custom_ops
@@ -31,6 +31,14 @@ def prepare_for_a_cpu() -> None:
     _overwrite(_custom_ops, "_supports_onednn", False)
     # Use gloo. With AVX-512, ranks would meet in shared memory that has the same name in every run, and outlives it.
     _overwrite(CpuCommunicator, "_all_group_ranks_share_shm_group_name", lambda _: False)
+
+
+def pooled_bytes(tags: Collection[str]) -> int:
+    """In the pools that sleep releases. A handle's second entry is its size."""
+    from vllm.device_allocator.cumem import CuMemAllocator
+
+    allocations = CuMemAllocator.get_instance().pointer_to_data.values()
+    return sum(allocation.handle[1] for allocation in allocations if allocation.tag in tags)
 
 
 def replace_token_intake(scheduler: Any, intake: Callable[..., Any]) -> Callable[..., Any]:

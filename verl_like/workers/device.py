@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import psutil
-import torch
 from torch.profiler import ProfilerActivity, profile
 
 from verl_like.dispatch import worker_method
@@ -36,8 +35,7 @@ class DeviceWorker(Worker):
         unit = 1 if sys.platform == "darwin" else 1024
         allocated = reserved = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
         if self.rank.device.type == "cuda":
-            allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-            torch.cuda.reset_peak_memory_stats()
+            allocated, reserved = self.rank.memory_peaks.take()
         return {
             "max_memory_allocated_gb": allocated / GIB,
             "max_memory_reserved_gb": reserved / GIB,

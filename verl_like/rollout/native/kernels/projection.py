@@ -21,9 +21,6 @@ MOST_SLICES = 8
 MOST_STAGES = 6
 OUTPUTS_AT_ONCE = 64
 INPUTS_AT_ONCE = 128
-FILL = 1.0
-SHARE = 1.0
-EARLY = False
 
 
 def project(hidden: Tensor, weight: Tensor) -> Tensor:
@@ -43,7 +40,7 @@ def project_gated(hidden: Tensor, weight: Tensor) -> Tensor:
 def sliced_product(hidden: Tensor, weight: Tensor) -> Tensor:
     outputs, inputs = weight.shape
     steps = triton.cdiv(inputs, INPUTS_AT_ONCE)
-    wanted = int(FILL * limits_of(hidden.device).multiprocessors) // triton.cdiv(outputs, OUTPUTS_AT_ONCE)
+    wanted = limits_of(hidden.device).multiprocessors // triton.cdiv(outputs, OUTPUTS_AT_ONCE)
     steps_per_slice = triton.cdiv(steps, max(1, min(wanted, MOST_SLICES)))
     result = hidden.new_empty(triton.cdiv(steps, steps_per_slice), len(hidden), outputs, dtype=torch.float32)
     _launch(hidden, weight, result, steps_per_slice, gates=False)
@@ -71,10 +68,10 @@ def _launch(hidden: Tensor, weight: Tensor, result: Tensor, steps_per_slice: int
     # All programs should run at once: the few of a last wave could not keep the memory busy.
     neighbours = triton.cdiv(tiles * slices, limits.multiprocessors)
     stage_bytes = (OUTPUTS_AT_ONCE + padded_rows) * INPUTS_AT_ONCE * weight.element_size()
-    stages = max(2, min(int(SHARE * limits.shared_bytes) // neighbours // stage_bytes, MOST_STAGES))
+    stages = max(2, min(limits.shared_bytes // neighbours // stage_bytes, MOST_STAGES))
     _multiply[(tiles, slices)](
         hidden, weight, result, rows, outputs, inputs, steps_per_slice,
-        ROWS=padded_rows, OUTPUTS=OUTPUTS_AT_ONCE, INPUTS=INPUTS_AT_ONCE, GATES=gates, EARLY=EARLY,
+        ROWS=padded_rows, OUTPUTS=OUTPUTS_AT_ONCE, INPUTS=INPUTS_AT_ONCE, GATES=gates,
         num_stages=stages, **limits.overlap,
     )  # fmt: skip
 
@@ -82,8 +79,7 @@ def _launch(hidden: Tensor, weight: Tensor, result: Tensor, steps_per_slice: int
 @triton.jit(do_not_specialize=["rows", "steps_per_slice"])
 def _multiply(
     hidden, weight, result, rows, outputs, inputs, steps_per_slice,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATES: tl.constexpr, EARLY: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     own_slice = tl.program_id(1)
     output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
@@ -94,8 +90,6 @@ def _multiply(
     if GATES:  # a gate and its partner lie side by side in the tile
         weight_row = weight_row // 2 + weight_row % 2 * (outputs // 2)
     weight_rows = weight + weight_row.to(tl.int64)[:, None] * inputs
-    if EARLY:
-        let_next_start(OVERLAP)
     wait_for_previous(OVERLAP)
 
     total = tl.zeros([OUTPUTS, ROWS], tl.float32)
@@ -105,8 +99,7 @@ def _multiply(
         weights = tl.load(weight_rows + column[None, :], inside, 0.0)
         values = tl.load(hidden + row[:, None] * inputs + column[None, :], inside & (row < rows)[:, None], 0.0)
         total = tl.dot(weights, tl.trans(values), total)
-    if not EARLY:
-        let_next_start(OVERLAP)
+    let_next_start(OVERLAP)
     if GATES:
         gate, up = tl.split(tl.reshape(tl.trans(total), [ROWS, OUTPUTS // 2, 2]))
         _store(result, gate * tl.sigmoid(gate) * up, rows, outputs // 2)

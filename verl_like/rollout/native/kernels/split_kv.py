@@ -14,8 +14,6 @@ from verl_like.rollout.native.kernels.launch import Limits, let_next_start, limi
 PROGRAMS_PER_MULTIPROCESSOR = 3
 MOST_SPLITS = 32
 STAGES = 5  # two tiles are then on their way, because the page table takes stages of its own
-WARPS = 2
-TILE = 64
 
 
 def split_kv_attention(
@@ -25,7 +23,7 @@ def split_kv_attention(
     rows, heads, dim = query.shape
     _, _, kv_heads, page_tokens, _ = cache.shape
     limits = limits_of(query.device)
-    programs = int(PROGRAMS_PER_MULTIPROCESSOR * limits.multiprocessors)
+    programs = PROGRAMS_PER_MULTIPROCESSOR * limits.multiprocessors
     splits = max(1, min(programs // (rows * kv_heads), MOST_SPLITS, table.shape[1] // 2))
     output = query.new_empty(rows, heads, dim)
     parts = output if splits == 1 else query.new_empty(rows, heads, splits, dim, dtype=torch.float32)
@@ -37,7 +35,7 @@ def split_kv_attention(
         *query.stride(), *key.stride(), *value.stride(), table.stride(0), scoring.scale,
         WINDOW=scoring.window or 0, SOFTCAP=scoring.softcap or 0.0, PAGE=page_tokens, DIM=dim, PADDED_DIM=padded_dim,
         GROUP=heads // kv_heads, PADDED_GROUP=max(16, triton.next_power_of_2(heads // kv_heads)),
-        TILE=tile, num_warps=WARPS if stages > 1 else 4, num_stages=stages, **limits.overlap,
+        TILE=tile, num_warps=2 if stages > 1 else 4, num_stages=stages, **limits.overlap,
     )  # fmt: skip
     if splits > 1:
         sizes = {"SPLITS": MOST_SPLITS, "DIM": dim, "PADDED_DIM": padded_dim}
@@ -49,7 +47,7 @@ def _tiling(page_tokens: int, key_bytes: int, limits: Limits) -> tuple[int, int]
     """Tokens that are read at once, and stages. Keys and values of each stage must fit into shared memory."""
     stages = STAGES if key_bytes <= 256 and limits.capability >= 8 else 1
     room = limits.shared_bytes - 2 * 16 * key_bytes  # the queries and the result also pass through it
-    tile = min(page_tokens, TILE)
+    tile = page_tokens
     while tile > 16 and min(stages + 1, 3) * 2 * tile * key_bytes > room:
         tile //= 2
     return tile, stages
