@@ -21,6 +21,7 @@ MOST_SLICES = 8
 MOST_STAGES = 6
 OUTPUTS_AT_ONCE = 64
 INPUTS_AT_ONCE = 128
+PREFETCHED = tl.constexpr(256)  # inputs of each output; more were slower
 
 
 def project(hidden: Tensor, weight: Tensor) -> Tensor:
@@ -56,7 +57,9 @@ def gated_product(hidden: Tensor, weight: Tensor) -> Tensor:
 
 
 def _is_faster_here(hidden: Tensor) -> bool:
-    return len(hidden) <= MOST_ROWS and hidden.dtype == torch.bfloat16 and limits_of(hidden.device).capability >= 8
+    rows, inputs = hidden.shape
+    aligned = hidden.dtype == torch.bfloat16 and inputs % 16 == 0
+    return aligned and rows <= MOST_ROWS and limits_of(hidden.device).capability >= 8
 
 
 def _launch(hidden: Tensor, weight: Tensor, result: Tensor, steps_per_slice: int, gates: bool) -> None:
@@ -90,6 +93,10 @@ def _multiply(
     if GATES:  # a gate and its partner lie side by side in the tile
         weight_row = weight_row // 2 + weight_row % 2 * (outputs // 2)
     weight_rows = weight + weight_row.to(tl.int64)[:, None] * inputs
+    if OVERLAP:  # the memory would idle while the small kernel before this one runs
+        ahead = tl.minimum(tl.minimum(steps * INPUTS, inputs - start), PREFETCHED)
+        halves = weight_rows + start + tl.arange(0, 2)[None, :] * (ahead // 2)  # one for each thread
+        _prefetch(halves, ahead)  # a weight has two bytes
     wait_for_previous(OVERLAP)
 
     total = tl.zeros([OUTPUTS, ROWS], tl.float32)
@@ -112,3 +119,10 @@ def _store(result, tile, rows, width):
     row = tl.arange(0, tile.shape[0])[:, None]
     column = tl.program_id(0) * tile.shape[1] + tl.arange(0, tile.shape[1])[None, :]
     tl.store(result + row * width + column, tile, (row < rows) & (column < width))
+
+
+@triton.jit
+def _prefetch(pointers, size):
+    """So many bytes from each pointer on, into the L2 cache."""
+    instruction: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;"
+    tl.inline_asm_elementwise(instruction, "=r,l,r", [pointers, size], tl.int32, is_pure=False, pack=1)
