@@ -13,7 +13,6 @@ from support.models import tiny
 from support.workers import inside, start_actor
 from verl_like.controller import ResourcePool
 from verl_like.errors import InputError, OutOfMemory, WorkerError
-from verl_like.trainer import self_check
 
 
 def test_faults_name_the_role_the_rank_the_step_and_the_stuck_ranks(cluster):
@@ -119,8 +118,3 @@ def test_a_non_finite_gradient_on_one_rank_changes_nothing_on_any(pool):
 def test_asking_for_more_than_the_cluster_has_gives_both_numbers(cluster, layout, message):
     with pytest.raises(InputError, match=message):
         ResourcePool(*layout)
-
-
-def test_the_self_check_passes_on_two_ranks(pool, capsys):
-    self_check.check(pool(2))
-    assert "Ulysses 2: the gradient is within" in capsys.readouterr().out

@@ -9,8 +9,10 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
+from support.models import source, tiny
 from support.runs import ROOT, toy_settings, train
 from verl_like.models import attention
+from verl_like.models.plain import plain_model
 from verl_like.versions import TESTED, installed_versions, unlike_the_driver, untested
 
 
@@ -59,6 +61,11 @@ def test_a_node_with_other_versions_is_named_once():
     difference, warning = unlike_the_driver([own, other, other])
     assert difference.startswith("Rank 1 has torch 2.14.0")
     assert warning.startswith("Untested: torch 2.14.0")
+
+
+def test_neither_the_reference_nor_the_trained_model_takes_kernels_from_the_hub():
+    assert not plain_model(tiny()).use_kernels
+    assert not source().skeleton().use_kernels
 
 
 def test_torchs_varlen_attention_takes_grouped_queries():

@@ -14,7 +14,8 @@ from verl_like.pictures import Picture
 
 def plain_model(folder: Path | str) -> Any:
     factory = AutoModelForImageTextToText if has_vision(AutoConfig.from_pretrained(folder)) else AutoModelForCausalLM
-    return factory.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    # By default, newer versions of transformers replace layers with kernels that they fetch from the hub.
+    return factory.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", use_kernels=False).eval()
 
 
 def image_arguments(model: Any, ids: Tensor, pictures: tuple[Picture, ...]) -> dict[str, Tensor]:

@@ -179,12 +179,12 @@ class ModelSource:
             self.refuse(config, f"only decoder-only text models and {', '.join(FAMILIES)} are supported")
         if getattr(config, "quantization_config", None):
             self.refuse(config, "its weights are quantized")
+        if text.per_layer_attributes:
+            self.refuse(config, f"its layers differ in {min(text.per_layer_attributes)} (per_layer_config)")
         if getattr(text, "kv_lora_rank", None):
             self.refuse(config, "latent attention is not supported")
         if others := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
             self.refuse(config, f"its {min(others)} layers would carry state from one packed sequence to the next")
-        if {"head_dim", "num_attention_heads", "num_key_value_heads"} & set(text.per_layer_attributes or ()):
-            self.refuse(config, "its layers differ in the size or number of their attention heads")
         if not hasattr(text, "num_attention_heads"):
             self.refuse(config, "its config names no attention heads")
         rope = getattr(text, "rope_parameters", None) or {}
