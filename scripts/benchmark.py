@@ -82,7 +82,7 @@ def random_model(shape: str) -> Any:
 
 
 def prepare(work: Workload, folder: Path) -> None:
-    from verl_like.trainer.synthetic import write_prompts, write_tokenizer
+    from verl_like.commands.synthetic import write_prompts, write_tokenizer
 
     model = random_model(work.shape)
     model.generation_config.eos_token_id = [0, *range(VOCABULARY - VOCABULARY // work.mean_response + 1, VOCABULARY)]

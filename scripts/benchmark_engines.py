@@ -27,7 +27,7 @@ from verl_like.parallel.rank import Rank, open_store
 from verl_like.planning.plan import GIB, EnginePlan
 from verl_like.rollout.engine import Completion, Engine, Request, Sampling
 from verl_like.rollout.native import NativeEngine
-from verl_like.rollout.vllm_engine import VllmEngine
+from verl_like.rollout.vllm.engine import VllmEngine
 
 # Prompts, responses to each, prompt tokens and response tokens.
 WORKLOADS = {"few": (2, 8, 100, 256), "many": (32, 8, 100, 128), "long prompts": (32, 8, 1920, 16)}

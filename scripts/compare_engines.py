@@ -30,7 +30,7 @@ def prepare() -> None:
     import torch
     from transformers import Qwen2Config, Qwen2ForCausalLM
 
-    from verl_like.trainer.synthetic import END, write_prompts, write_tokenizer
+    from verl_like.commands.synthetic import END, write_prompts, write_tokenizer
 
     draw, device = random.Random(0), "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = write_tokenizer(FOLDER / "model", [])

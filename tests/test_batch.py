@@ -7,7 +7,7 @@ import torch
 
 from support.batches import random_batch
 from verl_like.dispatch import Output, by_tokens
-from verl_like.training.micro_batches import micro_batches
+from verl_like.sharded.micro_batches import micro_batches
 
 
 def rows(batch):

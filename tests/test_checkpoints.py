@@ -12,11 +12,11 @@ from support.marks import slow_except
 from support.models import tiny
 from support.runs import column, saved_tensors, toy_settings, train
 from support.workers import inside
+from verl_like.checkpoints import run_folder
+from verl_like.checkpoints.run_folder import RunFolder
 from verl_like.errors import InputError, RunError
 from verl_like.models.plain import plain_model
-from verl_like.trainer import run_folder
-from verl_like.trainer.run_folder import RunFolder
-from verl_like.training import disk_progress
+from verl_like.sharded import disk_progress
 
 PPO = {
     "algorithm": {"adv_estimator": "gae", "use_kl_in_reward": True, "kl_ctrl": {"type": "adaptive", "horizon": 20}},
@@ -179,7 +179,7 @@ def test_a_disk_without_room_is_refused_with_both_numbers(tmp_path, monkeypatch)
 
 
 def test_a_folder_that_a_rank_cannot_see_is_refused(pool, tmp_path, monkeypatch):
-    monkeypatch.setattr("verl_like.trainer.checkpoints.VISIBLE_WITHIN_SECONDS", 0)
+    monkeypatch.setattr("verl_like.checkpoints.saving.VISIBLE_WITHIN_SECONDS", 0)
     ranks = pool(2)
 
     def set_blind(blind):

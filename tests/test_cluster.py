@@ -24,7 +24,7 @@ from support.runs import (
     toy_settings,
     train,
 )
-from verl_like.trainer.run_folder import RunFolder
+from verl_like.checkpoints.run_folder import RunFolder
 
 pytestmark = pytest.mark.slow
 ONE_THREAD = {"ray_kwargs.ray_init.runtime_env.env_vars.OMP_NUM_THREADS": 1}  # as on the shared pools

@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 from support.runs import toy_settings, train, write_rows
+from verl_like.commands import evaluate, plot, show
 from verl_like.errors import InputError
-from verl_like.trainer import evaluate, plot, show
 
 REWARD = (
     "def compute_score(solution_str, ground_truth): return ground_truth < 3 and sum(solution_str.encode()) % 2 == 0"

@@ -6,12 +6,12 @@ import pytest
 
 from support.models import tiny
 from support.runs import toy_rows, write_rows
+from verl_like.commands.cli import parse_settings
 from verl_like.config import load_config
 from verl_like.config.load import load_part
 from verl_like.data.prompts import Prompts
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import InputError
-from verl_like.trainer.cli import parse_settings
 from verl_like.user_code import load_object
 
 A = "actor_rollout_ref"

@@ -9,9 +9,9 @@ from support.agents import call, gsm8k_rows, tool_file
 from support.models import EOS, tiny
 from support.runs import ROOT, toy_rows, write_rows
 from verl_like.agents.calculator import calculator
-from verl_like.agents.cast import Agents
 from verl_like.agents.episode import Task
 from verl_like.agents.guard import BadCall
+from verl_like.agents.registry import Agents
 from verl_like.agents.runner import EpisodeRunner
 from verl_like.config.load import load_part
 from verl_like.data.prompts import Prompts
@@ -97,7 +97,7 @@ def test_a_bad_call_comes_back_as_a_masked_error_and_ends_nothing(tmp_path):
         assert text_of(episode).endswith("done</s>")
     assert [episode.calls[0].result for episode in episodes] == ["mistake"] * 3 + ["error", "timeout"]
     deadline = time.monotonic() + 20
-    while stage.agents.tools["probe"].live:  # also the one that was cancelled is released
+    while stage.agents.toolbox.tools["probe"].live:  # also the one that was cancelled is released
         assert time.monotonic() < deadline
 
 
@@ -113,7 +113,7 @@ def test_a_tool_that_blocks_holds_up_only_its_own_episode(tmp_path):
     stage = Stage(tmp_path)
     episodes = stage.episodes([call("probe", block=True), "a"], [call("probe"), call("probe"), "b"])
     assert next(episodes).id == 1
-    stage.agents.tools["probe"].unblocked.set()
+    stage.agents.toolbox.tools["probe"].unblocked.set()
     assert next(episodes).calls[0].result == "ok"
 
 
@@ -121,7 +121,7 @@ def test_a_tool_that_blocks_holds_up_only_its_own_episode(tmp_path):
 def test_calls_are_capped_and_queueing_is_no_timeout(tmp_path, shared_loop):
     stage = Stage(tmp_path, own={"max_concurrency": 2, "timeout": 2, "shared_loop": shared_loop})
     episodes = list(stage.episodes(*[[call("probe", sleep=0.6), "a"]] * 8))
-    assert ({episode.calls[0].result for episode in episodes}, stage.agents.tools["probe"].most) == ({"ok"}, 2)
+    assert ({episode.calls[0].result for episode in episodes}, stage.agents.toolbox.tools["probe"].most) == ({"ok"}, 2)
 
 
 def test_a_lasting_outage_stops_the_run_and_the_models_mistakes_do_not(tmp_path):
@@ -152,7 +152,7 @@ def test_tools_of_both_eras_get_the_rows_values(tmp_path):
     rows = [toy_rows(1)[0] | {"extra_info": {"tools_kwargs": {"probe": {"create_kwargs": {"secret": 7}}}}}]
     new, old = Stage(tmp_path, rows), Stage(tmp_path, rows, ("support.agents.OldTool", "probe"))
     list(new.episodes([call("probe"), "a"]))
-    assert new.agents.tools["probe"].given == {"create_kwargs": {"secret": 7}}
+    assert new.agents.toolbox.tools["probe"].given == {"create_kwargs": {"secret": 7}}
     assert "it is 7" in text_of(*old.episodes([call("probe"), "a"]))
 
 

@@ -12,10 +12,10 @@ from support.batches import assert_equal, random_batch
 from support.models import EOS, STOP, VOCABULARY, tiny
 from support.runs import column, toy_settings, train
 from support.workers import inside, start_actor
+from verl_like.commands import model_merger
 from verl_like.errors import InputError, RunError
 from verl_like.models import export
 from verl_like.models.plain import plain_model, plain_outputs
-from verl_like.trainer import model_merger
 
 TEMPLATE = "{% for m in messages %}Q: {{ m.content }}{% endfor %} A:"
 EVERYTHING = {"trainer.save_freq": 2, "A.actor.checkpoint.save_contents": ["model", "optimizer", "hf_model"]}

@@ -11,12 +11,12 @@ from verl_like.rollout.engine import Sampling
 
 
 def use_the_gpu_layout(rank):
-    from verl_like.rollout.vllm_engine import _prepare_process
+    from verl_like.rollout.vllm.engine import _prepare_process
 
     _prepare_process(on_gpu=False)
     from vllm.model_executor.kernels.linear import CutlassInt8ScaledMMLinearKernel, Int8ScaledMMLinearLayerConfig
 
-    from verl_like.rollout import vllm_int8
+    from verl_like.rollout.vllm import int8
 
     class OnCpu(CutlassInt8ScaledMMLinearKernel):
         is_supported = classmethod(lambda *_: (True, None))
@@ -24,11 +24,11 @@ def use_the_gpu_layout(rank):
         def apply_weights(self, layer, x, bias=None):
             weight, scales, *unused = self._get_layer_params(layer)
             assert (weight.dtype, weight.stride(0), unused) == (torch.int8, 1, [None] * 3)
-            values, own_scales = vllm_int8.quantized(x)
+            values, own_scales = int8.quantized(x)
             return (values.float() @ weight.float()) * own_scales * scales.T + (0 if bias is None else bias)
 
     names = ["weight", "weight_scale", "input_scale", "input_zero_point", "azp_adj"]
-    vllm_int8.init_int8_linear_kernel = lambda module_name, **kind: OnCpu(Int8ScaledMMLinearLayerConfig(**kind), names)
+    int8.init_int8_linear_kernel = lambda module_name, **kind: OnCpu(Int8ScaledMMLinearLayerConfig(**kind), names)
 
 
 @pytest.mark.slow

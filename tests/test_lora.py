@@ -14,6 +14,7 @@ from support.models import VOCABULARY, tiny
 from support.runs import column, saved_tensors, toy_settings, train
 from support.workers import OpenActor, inside, start_rollout
 from verl_like.algorithms.losses import actor_loss
+from verl_like.commands import model_merger
 from verl_like.controller import WorkerGroup
 from verl_like.errors import InputError
 from verl_like.models.lora import Lora
@@ -23,7 +24,6 @@ from verl_like.models.source import ModelSource
 from verl_like.models.weights import whole_weights
 from verl_like.planning.plan import Limits, ModelPlan
 from verl_like.rollout.engine import Sampling
-from verl_like.trainer import model_merger
 
 LORA = {"A.model": {"lora_rank": 4, "lora_alpha": 12}, "A.actor": {"use_kl_loss": True, "optim": {"lr": 1e-2}}}
 

@@ -4,10 +4,10 @@ import pytest
 
 from support.features import REWARD, settings_for
 from support.runs import column, toy_settings, train
+from verl_like.commands import self_check
 from verl_like.config.load import load_part
 from verl_like.controller import ResourcePool
-from verl_like.trainer import self_check
-from verl_like.trainer.sampling import Sampler
+from verl_like.sampling.sampler import Sampler
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"

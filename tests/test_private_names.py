@@ -18,7 +18,7 @@ FILES = {
     "models/lora.py",  # peft's
     "models/transformers_private.py",
     "parallel/torch_private.py",
-    "rollout/vllm_private.py",
+    "rollout/vllm/private.py",
 }
 PYTHONS_OWN = {"_exit", "_current_frames"}
 
@@ -85,11 +85,11 @@ def test_vllm_has_the_names_that_we_replace(pool):
         from vllm.model_executor.model_loader.reload import layerwise
         from vllm.v1.core.sched.scheduler import Scheduler
 
-        from verl_like.rollout import vllm_private
+        from verl_like.rollout.vllm import private
 
-        vllm_private.prepare_for_an_engine()
-        vllm_private.prepare_for_a_cpu()
-        vllm_private.replace_token_intake(SimpleNamespace(**vars(Scheduler)), None)
-        return vllm_private.PROCESSED_MARK in inspect.getsource(layerwise)
+        private.prepare_for_an_engine()
+        private.prepare_for_a_cpu()
+        private.replace_token_intake(SimpleNamespace(**vars(Scheduler)), None)
+        return private.PROCESSED_MARK in inspect.getsource(layerwise)
 
     assert inside(pool(2, vllm=1), replace_all) == [True, True]

@@ -14,7 +14,7 @@ import pytest
 from support.batches import assert_equal
 from support.runs import REWARD, Command, column, parse_steps, saved_tensors, toy_settings, train, write_rows
 from support.vision import pictured_rows, tiny_vlm
-from verl_like.trainer.run_folder import RunFolder
+from verl_like.checkpoints.run_folder import RunFolder
 
 SAVING = {"trainer.save_freq": 1, "trainer.max_actor_ckpt_to_keep": 1, "A.actor.ppo_mini_batch_size": 2}
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # as on the shared pools: the order of a sum depends on the threads

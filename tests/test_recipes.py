@@ -10,9 +10,9 @@ import pytest
 from support.models import tiny, tiny_caller
 from support.runs import REWARD, ROOT, column, fine_tune, train, write_rows
 from support.vision import tiny_vlm
+from verl_like.commands.cli import parse_settings
 from verl_like.config.sft import SFT
 from verl_like.errors import InputError
-from verl_like.trainer.cli import parse_settings
 
 A = "actor_rollout_ref"
 STAND_IN = f"""#!{sys.executable}

@@ -13,7 +13,7 @@ from support.marks import slow_except
 from support.models import EOS, STOP, VOCABULARY, tiny
 from support.workers import inside, start_actor, start_rollout
 from verl_like.rollout.engine import Sampling
-from verl_like.rollout.vllm_engine import kernel_arguments
+from verl_like.rollout.vllm.engine import kernel_arguments
 
 SETUPS = {
     "native": ("native", "qwen2", 1),

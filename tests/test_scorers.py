@@ -11,12 +11,12 @@ import transformers
 
 from support.models import TEMPLATE, tiny, write_tokenizer
 from support.runs import column, read_rows, toy_rows, toy_settings, train, write_rows
+from verl_like.commands import rescore
 from verl_like.config.load import load_part
 from verl_like.errors import InputError
 from verl_like.rewards.function import RewardFunction
 from verl_like.rewards.outcome import Attempt
 from verl_like.rewards.scorers import default_compute_score, gsm8k
-from verl_like.trainer import rescore
 
 LONG = " and so on" * 50
 TRL = """

@@ -3,12 +3,12 @@
 import pytest
 
 from support.workers import inside
+from verl_like.commands import self_check
+from verl_like.commands.checking.steps import StepChecks
+from verl_like.commands.checking.toy_model import toy_model
 from verl_like.config.load import load_part
 from verl_like.controller import ResourcePool
 from verl_like.errors import RunError
-from verl_like.trainer import self_check
-from verl_like.trainer.checking.steps import StepChecks
-from verl_like.trainer.checking.toy_model import toy_model
 
 NATIVE = {"actor_rollout_ref.rollout.name": "native", "actor_rollout_ref.actor.fsdp_config.dtype": "float32"}
 

@@ -7,9 +7,9 @@ import pytest
 
 from support.models import tiny
 from support.runs import ROOT, toy_settings, train
+from verl_like.commands.cli import parse_settings
 from verl_like.config import load_config
 from verl_like.errors import InputError
-from verl_like.trainer.cli import parse_settings
 
 A = "actor_rollout_ref"
 

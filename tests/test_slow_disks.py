@@ -13,13 +13,13 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from support.models import VOCABULARY, tiny
 from support.runs import toy_settings, train
 from support.workers import inside, start_actor
+from verl_like.checkpoints import run_folder
 from verl_like.controller import ResourcePool, WorkerGroup
 from verl_like.errors import RunError, WorkerError
 from verl_like.models import export
 from verl_like.models.source import ModelSource
 from verl_like.planning.plan import ModelPlan
-from verl_like.trainer import run_folder
-from verl_like.training import disk_progress
+from verl_like.sharded import disk_progress
 from verl_like.workers.frozen import ReferenceWorker
 
 STALL_SECONDS = 3

@@ -14,7 +14,7 @@ import pytest
 
 from support.nodes import free_port, fresh_account, ray_on_one_machine
 from support.runs import ROOT, Command, arguments_of, parse_steps, toy_settings
-from verl_like.trainer.run_folder import RunFolder
+from verl_like.checkpoints.run_folder import RunFolder
 
 pytestmark = [
     pytest.mark.slow,

@@ -11,8 +11,9 @@ from torch.distributed import HashStore
 from support.agents import gsm8k_rows, tool_file
 from support.models import tiny, tiny_caller
 from support.runs import column, toy_rows, toy_settings, train, write_rows
-from verl_like.agents.cast import INTERACTION_METHODS, Agents
 from verl_like.agents.guard import Guard
+from verl_like.agents.registry import Agents
+from verl_like.agents.toolbox import INTERACTION_METHODS
 from verl_like.config.agents import MultiTurnConfig
 from verl_like.config.load import load_part
 from verl_like.data.tokenizer import Tokenizer
@@ -57,7 +58,7 @@ def test_the_methods_of_a_simulated_user_share_one_cap(tmp_path):
     (tmp_path / "users.yaml").write_text(json.dumps({"interaction": [user]}))
     config = load_part({"actor_rollout_ref.rollout.multi_turn.interaction_config_path": str(tmp_path / "users.yaml")})
     agents = Agents(config, Tokenizer(tiny()))
-    assert most_at_once([agents.guards[method, "user"] for method in INTERACTION_METHODS], calls_each=3) == 2
+    assert most_at_once([agents.toolbox.guards[method, "user"] for method in INTERACTION_METHODS], calls_each=3) == 2
 
 
 @pytest.mark.parametrize("in_executor", [False, True])

@@ -15,9 +15,9 @@ from support.agents import gsm8k_rows, tool_file
 from support.models import tiny, tiny_caller, write_tokenizer
 from support.runs import column, toy_rows, train, write_rows
 from support.vision import pictured_rows, tiny_vlm
+from verl_like.commands.cli import parse_settings
 from verl_like.config import load_config
 from verl_like.errors import InputError
-from verl_like.trainer.cli import parse_settings
 
 if not os.environ.get("VERL_REFERENCE"):
     pytest.skip("VERL_REFERENCE is not set", allow_module_level=True)

@@ -94,7 +94,7 @@ def generate(rank, prompts, limits, v2):
     from vllm.v1.core.kv_cache_utils import get_request_block_hasher
     from vllm.v1.request import Request
 
-    from verl_like.rollout.vllm_bursts import decode_in_bursts
+    from verl_like.rollout.vllm.bursts import decode_in_bursts
 
     scheduler = small_scheduler(rank.roles["rollout"].engine._engine.engine_core.engine_core, v2)
     core = SimpleNamespace(scheduler=scheduler, model_executor=Device(prompts), batch_queue=None)

@@ -1,5 +1,5 @@
-from verl_like.trainer.cli import run_command
-from verl_like.trainer.main_ppo import main
+from verl_like.commands.cli import run_command
+from verl_like.commands.main_ppo import main
 
 if __name__ == "__main__":
     run_command(main)

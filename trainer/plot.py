@@ -1,5 +1,5 @@
-from verl_like.trainer.cli import run_command
-from verl_like.trainer.plot import main
+from verl_like.commands.cli import run_command
+from verl_like.commands.plot import main
 
 if __name__ == "__main__":
     run_command(main)

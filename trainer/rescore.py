@@ -1,5 +1,5 @@
-from verl_like.trainer.cli import run_command
-from verl_like.trainer.rescore import main
+from verl_like.commands.cli import run_command
+from verl_like.commands.rescore import main
 
 if __name__ == "__main__":
     run_command(main)

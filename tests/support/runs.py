@@ -17,10 +17,10 @@ from support.models import tiny
 from verl_like.config import load_config
 from verl_like.config.keys import expand
 from verl_like.config.sft import load_sft_config
+from verl_like.sharded import tensor_store
 from verl_like.trainer import ppo_job
 from verl_like.trainer.run import run
 from verl_like.trainer.sft import SftJob
-from verl_like.training import tensor_store
 
 ROOT = Path(__file__).parents[2]
 REWARD = """

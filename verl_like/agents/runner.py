@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError, wait
 from dataclasses import replace
 
-from verl_like.agents.cast import Agents
 from verl_like.agents.episode import Episode, Task
+from verl_like.agents.registry import Agents
 from verl_like.agents.session import Session
 from verl_like.rollout.engine import Completion, Request
 
@@ -34,12 +34,13 @@ class EpisodeRunner:
     @property
     def in_a_call(self) -> bool:
         """Calls have deadlines, so waiting for one is no stall."""
-        return any(guard.pending for guard in self._agents.guards.values())
+        return any(guard.pending for guard in self._agents.toolbox.guards.values())
 
     def start(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
-            session = Session(self._agents, task, self._max_length, self._complete)
-            self._episodes.add(episode := asyncio.run_coroutine_threadsafe(session.run(), self._loop))
+            session = Session(self._agents.toolbox, task, self._max_length, self._complete)
+            episode = asyncio.run_coroutine_threadsafe(session.run(self._agents.loop), self._loop)
+            self._episodes.add(episode)
             episode.add_done_callback(self._events.put)
         # The first turns reach the engine together, so that a group can share its prompt.
         wait([asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop)], 5)

@@ -4,33 +4,36 @@ import copy
 import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from verl_like.agents.episode import Call, Episode, Task
-from verl_like.agents.loops import AgentLoopOutput, TokenOutput
+from verl_like.agents.loops import AgentLoopBase, AgentLoopOutput, TokenOutput
+from verl_like.agents.toolbox import Toolbox
 from verl_like.errors import InputError
 from verl_like.rollout.engine import Completion, FinishReason, Request, Sampling, seeds_of
-
-if TYPE_CHECKING:
-    from verl_like.agents.cast import Agents
 
 
 class Session:
     """What loops know as `server_manager`."""
 
     def __init__(
-        self, agents: "Agents", task: Task, max_length: int, complete: Callable[[Request], Awaitable[Completion]]
+        self, toolbox: Toolbox, task: Task, max_length: int, complete: Callable[[Request], Awaitable[Completion]]
     ) -> None:
-        self.agents, self.task, self._max_length, self._complete = agents, task, max_length, complete
+        self.toolbox = toolbox
+        self.task = task
+        self._max_length = max_length
+        self._complete = complete
         self.budget = min(task.max_tokens, max_length - len(task.prompt_ids))
         self.calls: list[Call] = []
         self.finish_reason: FinishReason = "stop"
         self._turn = 0
 
-    async def run(self) -> Episode:
-        loop, sampling, row = self.agents.loop(self.task.agent, self), self.task.sampling, copy.deepcopy(self.task.row)
+    async def run(self, make_loop: Callable[[str, "Session"], AgentLoopBase]) -> Episode:
+        loop = make_loop(self.task.agent, self)
+        sampling = self.task.sampling
+        row = copy.deepcopy(self.task.row)
         parameters = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k or -1}
         if next(iter(inspect.signature(loop.run).parameters)) == "messages":  # verl 0.5
             return self._episode(await loop.run(row["raw_prompt"], parameters))  # type: ignore[call-arg]
@@ -39,7 +42,7 @@ class Session:
     def prompt_ids(self, messages: list[dict[str, Any]], tools: Any = None) -> list[int]:
         if messages == self.task.row["raw_prompt"] and self.task.images:
             return self.task.prompt_ids.tolist()
-        tokenizer = self.agents.tokenizer
+        tokenizer = self.toolbox.tokenizer
         return tokenizer.encode([tokenizer.render(messages, tools=tools)], [True])[0]
 
     async def generate(

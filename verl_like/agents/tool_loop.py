@@ -5,18 +5,16 @@ import math
 import uuid
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from verl_like.agents import hermes
 from verl_like.agents.episode import Call
 from verl_like.agents.guard import BadCall
 from verl_like.agents.loops import AgentLoopBase, AgentLoopOutput
+from verl_like.agents.session import Session
 from verl_like.agents.tools import resolved, use
 from verl_like.data.rows import cut_span
 from verl_like.data.tokenizer import Messages
-
-if TYPE_CHECKING:
-    from verl_like.agents.session import Session
 
 
 class SingleTurnLoop(AgentLoopBase):
@@ -30,10 +28,11 @@ class SingleTurnLoop(AgentLoopBase):
 
 
 class ToolLoop(AgentLoopBase):
-    server_manager: "Session"
+    server_manager: Session
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentLoopOutput:
-        self._agents, self._row = self.server_manager.agents, row
+        self._toolbox = self.server_manager.toolbox
+        self._row = row
         self._fields: dict[str, list[float]] = {"tool_rewards": [], "turn_scores": []}
         self._messages: Messages = list(row["raw_prompt"])
         self._instance: str | None = None
@@ -44,7 +43,7 @@ class ToolLoop(AgentLoopBase):
                 await self._ask_user("finalize_interaction", self._instance)
 
     async def _turns(self, sampling_params: dict[str, Any]) -> AgentLoopOutput:
-        session, limits, tokenizer = self.server_manager, self._agents.config, self._agents.tokenizer
+        session, limits, tokenizer = self.server_manager, self._toolbox.config, self._toolbox.tokenizer
         prompt, rounds = session.task.prompt_ids.tolist(), 0
         ids: list[int] = []
         mask: list[int] = []
@@ -79,14 +78,14 @@ class ToolLoop(AgentLoopBase):
 
     async def _replies(self, text: str) -> Messages:
         self._messages.append({"role": "assistant", "content": text})
-        calls, most = hermes.calls_in(text) if self._agents.tools else [], self._agents.config.max_parallel_calls
+        calls, most = hermes.calls_in(text) if self._toolbox.tools else [], self._toolbox.config.max_parallel_calls
         if calls:
             self.server_manager.calls += [Call("", "dropped")] * len(calls[most:])
             answers = await asyncio.gather(*map(self._call, calls[:most]))
             self._fields["tool_rewards"] += [reward for _, reward in answers if reward is not None]
             replies = [{"role": "tool", "content": self._shortened(reply)} for reply, _ in answers]
         else:
-            said = await self._users_turn() if self._agents.interactions else None
+            said = await self._users_turn() if self._toolbox.interactions else None
             replies = [] if said is None else [{"role": "user", "content": said}]
         self._messages += replies
         return replies
@@ -94,14 +93,14 @@ class ToolLoop(AgentLoopBase):
     async def _call(self, call: str) -> tuple[str, float | None]:
         try:
             name, arguments = hermes.parsed(call)
-            if name not in self._agents.tools:
-                raise BadCall(f"there is no tool {name!r}; there are {', '.join(self._agents.tools)}")
+            if name not in self._toolbox.tools:
+                raise BadCall(f"there is no tool {name!r}; there are {', '.join(self._toolbox.tools)}")
         except BadCall as error:
             self.server_manager.calls.append(Call("", "mistake"))
             return f"Error: {error}", None
         given = self._row["tools_kwargs"].get(name) or {}
-        result, record = await self._agents.guards["tool", name](
-            partial(use, self._agents.tools[name], arguments, given)
+        result, record = await self._toolbox.guards["tool", name](
+            partial(use, self._toolbox.tools[name], arguments, given)
         )
         self.server_manager.calls.append(record)
         return result if record.result == "ok" else (result, None)
@@ -124,18 +123,18 @@ class ToolLoop(AgentLoopBase):
         return None if ends else str(text)
 
     async def _ask_user(self, method: str, /, *arguments: Any, **keywords: Any) -> tuple[Any, bool]:
-        name = self._agents.interaction_name(self._row["interaction_kwargs"])
+        name = self._toolbox.interaction_name(self._row["interaction_kwargs"])
 
         async def work() -> Any:
-            return await resolved(getattr(self._agents.interactions[name], method)(*arguments, **keywords))
+            return await resolved(getattr(self._toolbox.interactions[name], method)(*arguments, **keywords))
 
-        result, record = await self._agents.guards[method, name](work)
+        result, record = await self._toolbox.guards[method, name](work)
         if method == "generate_response" or record.result != "ok":
             self.server_manager.calls.append(replace(record, of_interaction=True))
         return result, record.result == "ok"
 
     def _shortened(self, reply: str) -> str:
-        limit, side = self._agents.config.max_tool_response_length, self._agents.config.tool_response_truncate_side
+        limit, side = self._toolbox.config.max_tool_response_length, self._toolbox.config.tool_response_truncate_side
         if len(reply) <= limit:
             return reply
         start, end = cut_span(len(reply), limit, side)

@@ -1,5 +1,6 @@
 """A model is trained only if a shrunken, random copy of it gives the same results packed as in stock transformers."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from verl_like.batch import Batch
+from verl_like.config import Config
 from verl_like.errors import InputError, summary
 from verl_like.models.blocks import arrange_blocks
 from verl_like.models.heads import ValueHead, language_head
@@ -16,11 +18,21 @@ from verl_like.models.plain import plain_outputs, plain_values
 from verl_like.models.shrinking import POSITIONS, VOCABULARY, WINDOW
 from verl_like.models.source import ModelSource
 from verl_like.models.vision import has_vision, image_parts
-from verl_like.planning.plan import ModelPlan
+from verl_like.planning.plan import ModelPlan, ModelShape
 
+log = logging.getLogger(__name__)
 MOST_PARAMETERS = 200_000_000  # of a copy; more would take long
 TOLERANCE = 1e-3  # of an output, and of a gradient relative to its norm; float32 rounding stays far below it
 Gradients = dict[str, Tensor]
+
+
+def admitted_shape(config: Config, source: ModelSource, vocabulary: int) -> ModelShape:
+    """Refuses a model that cannot be shown to give the right results on packed sequences."""
+    if config.trainer.check_models:
+        admit(source)
+    else:
+        log.warning("Unchecked: nothing shows that %s.path trains correctly (trainer.check_models=false).", source.key)
+    return source.shape(vocabulary)
 
 
 def admit(source: ModelSource) -> None:

@@ -1,1 +1,1 @@
-"""The training loop and the commands."""
+"""The PPO and SFT steps, and the loop that runs either."""

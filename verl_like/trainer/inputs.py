@@ -1,16 +1,10 @@
 """Checks of the model and the data against each other, for any kind of training."""
 
-import logging
-
 from verl_like.config import Config
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import InputError
-from verl_like.models.admission import admit
 from verl_like.models.source import ModelSource
 from verl_like.models.vision import has_vision
-from verl_like.planning.plan import ModelShape
-
-log = logging.getLogger(__name__)
 
 
 def policy_and_tokenizer(config: Config) -> tuple[ModelSource, Tokenizer]:
@@ -22,15 +16,6 @@ def policy_and_tokenizer(config: Config) -> tuple[ModelSource, Tokenizer]:
     return source, Tokenizer(
         source.folder(), trusted, source.chat_template, config.data.apply_chat_template_kwargs, images
     )
-
-
-def admitted_shape(config: Config, source: ModelSource, vocabulary: int) -> ModelShape:
-    """Refuses a model that cannot be shown to give the right results on packed sequences."""
-    if config.trainer.check_models:
-        admit(source)
-    else:
-        log.warning("Unchecked: nothing shows that %s.path trains correctly (trainer.check_models=false).", source.key)
-    return source.shape(vocabulary)
 
 
 def count_steps(config: Config, rows: int, rows_per_step: int, key: str = "data.train_batch_size") -> int:

@@ -1,9 +1,9 @@
 """What the run loop needs from a kind of training."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Protocol
 
+from verl_like.checkpoints.progress import Progress
 from verl_like.config import Config
 from verl_like.controller import ResourcePool, WorkerGroup
 from verl_like.data.order import Position
@@ -13,17 +13,6 @@ from verl_like.tracking.timings import Timings
 from verl_like.tracking.trackers import Tracker
 from verl_like.workers.actor import ActorWorker
 from verl_like.workers.frozen import ReferenceWorker
-
-
-@dataclass(frozen=True)
-class Progress:
-    """All state outside the models. Schedules and random draws follow from the step, so they have none."""
-
-    run_id: str
-    step: int = 0  # the last that was completed
-    position: Position = field(default_factory=Position)
-    kl_coefficient: float | None = None  # None until it has been adapted
-    skipped_updates: dict[str, int] = field(default_factory=dict)  # in a row, by role
 
 
 class Trainer(Protocol):

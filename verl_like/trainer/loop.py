@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from verl_like.checkpoints.saving import Checkpoints
 from verl_like.config import Config
 from verl_like.controller import ResourcePool, WorkerGroup
 from verl_like.errors import Abandoned
 from verl_like.planning.plan import Plan
+from verl_like.results.metrics import of_speed
 from verl_like.tracking.timings import Timings
 from verl_like.tracking.trackers import Tracker
-from verl_like.trainer.checkpoints import Checkpoints
 from verl_like.trainer.job import Job, Progress, Trainer
-from verl_like.trainer.metrics import of_speed
 
 log = logging.getLogger(__name__)
 

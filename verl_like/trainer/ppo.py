@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 
@@ -12,27 +12,38 @@ from verl_like.algorithms.correction import corrected
 from verl_like.algorithms.kl import kl_penalty, next_kl_coefficient
 from verl_like.algorithms.mini_batches import mini_batches, resampled
 from verl_like.batch import Batch
+from verl_like.config import Config
 from verl_like.controller import WorkerGroup
+from verl_like.data.prompts import Prompts
+from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import RunError
-from verl_like.planning.plan import Plan
+from verl_like.planning.plan import ModelShape, Plan
+from verl_like.results import dumps, metrics
+from verl_like.results.validation import validate
+from verl_like.sampling.group_filter import training_samples
+from verl_like.sampling.idle_steps import IdleSteps
+from verl_like.sampling.sampler import BASELINE, Sampler
+from verl_like.sampling.samples import Sample, batch_of, groups_of
 from verl_like.tracking.timings import Timings
 from verl_like.tracking.trackers import Tracker
-from verl_like.trainer import dumps, metrics
 from verl_like.trainer.actor_updates import ActorUpdates
-from verl_like.trainer.group_filter import training_samples
-from verl_like.trainer.idle_steps import IdleSteps
 from verl_like.trainer.job import Progress
 from verl_like.trainer.old_policy import OldPolicy
-from verl_like.trainer.samples import Sample, batch_of, groups_of
-from verl_like.trainer.sampling import BASELINE, Sampler
 from verl_like.trainer.updates import Updates
-from verl_like.trainer.validation import validate
-
-if TYPE_CHECKING:
-    from verl_like.trainer.ppo_job import PpoJob
 
 log = logging.getLogger(__name__)
 ALL_REJECTED = "Rollout correction left no token with a weight. Widen the thresholds of algorithm.rollout_correction."
+
+
+class PpoInputs(Protocol):
+    """What a step needs of the checked inputs."""
+
+    config: Config
+    tokenizer: Tokenizer
+    train: Prompts | None
+    val: Prompts | None
+    shapes: dict[str, ModelShape]
+    total_steps: int
 
 
 @dataclass(frozen=True)
@@ -46,7 +57,7 @@ class PpoTrainer:
     """For an algorithm of your own, extend this and replace `step`."""
 
     def __init__(
-        self, job: "PpoJob", plan: Plan, roles: Roles, sampler: Sampler, check_stop: Callable[[], None]
+        self, job: PpoInputs, plan: Plan, roles: Roles, sampler: Sampler, check_stop: Callable[[], None]
     ) -> None:
         self.job, self.config, self.plan, self.roles = job, job.config, plan, roles
         self.sampler, self.check_stop = sampler, check_stop

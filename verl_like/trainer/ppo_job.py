@@ -5,7 +5,7 @@ import reprlib
 from dataclasses import replace
 from functools import partial
 
-from verl_like.agents.cast import Agents
+from verl_like.agents.registry import Agents
 from verl_like.algorithms.advantages import estimator_of
 from verl_like.algorithms.policy_losses import policy_loss_of
 from verl_like.config import Config
@@ -14,6 +14,7 @@ from verl_like.controller import ResourcePool, WorkerGroup
 from verl_like.data.order import Position
 from verl_like.data.prompts import Prompts, no_agents
 from verl_like.errors import InputError
+from verl_like.models.admission import admitted_shape
 from verl_like.models.source import ModelSource
 from verl_like.planning.plan import Hardware, Plan
 from verl_like.planning.planner import make_plan
@@ -21,12 +22,12 @@ from verl_like.rewards.pool import RewardPool
 from verl_like.rewards.scorers import SCORERS, math_verify, scorer_for
 from verl_like.rollout.engine import Sampling
 from verl_like.rollout.native.admission import admit_to_native_engine
-from verl_like.trainer.inputs import admitted_shape, check_length, count_steps, policy_and_tokenizer
+from verl_like.sampling.reward_model import RewardModel
+from verl_like.sampling.sampler import Sampler
+from verl_like.sampling.scoring import Scoring
+from verl_like.trainer.inputs import check_length, count_steps, policy_and_tokenizer
 from verl_like.trainer.job import start_actor
 from verl_like.trainer.ppo import PpoTrainer, Roles
-from verl_like.trainer.reward_model import RewardModel
-from verl_like.trainer.sampling import Sampler
-from verl_like.trainer.scoring import Scoring
 from verl_like.workers.critic import CriticWorker
 from verl_like.workers.frozen import ReferenceWorker, RewardModelWorker
 from verl_like.workers.rollout import RolloutWorker

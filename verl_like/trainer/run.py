@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from verl_like.checkpoints.run_folder import make_folder
+from verl_like.checkpoints.saving import Checkpoints
 from verl_like.config import Config
 from verl_like.controller import ResourcePool, WorkerGroup, connect
 from verl_like.errors import InputError, OutOfMemory, RunError, WorkerError
@@ -17,11 +19,9 @@ from verl_like.parallel.hardware import local_hardware
 from verl_like.planning.describe import OUT_OF_MEMORY_ADVICE, describe
 from verl_like.planning.plan import GIB, Hardware, Plan
 from verl_like.tracking.trackers import Tracker, Trackers, check_installed
-from verl_like.trainer.checkpoints import Checkpoints
 from verl_like.trainer.job import Job
 from verl_like.trainer.loop import Loop
 from verl_like.trainer.preemption import EXIT_STATUS, Preemption
-from verl_like.trainer.run_folder import make_folder
 from verl_like.versions import installed_versions, unlike_the_driver, untested
 from verl_like.workers.device import DeviceWorker
 

@@ -14,11 +14,12 @@ from verl_like.config.sft import SftConfig
 from verl_like.controller import ResourcePool, WorkerGroup
 from verl_like.data.examples import Example, Examples
 from verl_like.data.order import Order, Position
+from verl_like.models.admission import admitted_shape
 from verl_like.planning.plan import Hardware, Plan
 from verl_like.planning.planner import make_plan
 from verl_like.tracking.timings import Timings
 from verl_like.tracking.trackers import Tracker
-from verl_like.trainer.inputs import admitted_shape, check_length, count_steps, policy_and_tokenizer
+from verl_like.trainer.inputs import check_length, count_steps, policy_and_tokenizer
 from verl_like.trainer.job import Progress, start_actor
 from verl_like.trainer.updates import Updates
 

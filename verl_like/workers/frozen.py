@@ -10,7 +10,7 @@ from verl_like.models.heads import ValueHead, language_head
 from verl_like.models.source import ModelSource
 from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import ModelPlan
-from verl_like.training import tensor_store
+from verl_like.sharded import tensor_store
 from verl_like.workers.model import ModelWorker
 
 

@@ -18,9 +18,9 @@ from verl_like.models.weights import stored_buffers, whole_weights
 from verl_like.parallel.fsdp import gather
 from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import ModelPlan
-from verl_like.training import tensor_store
-from verl_like.training.disk_progress import ticking_while_written
-from verl_like.training.learner import Learner
+from verl_like.sharded import tensor_store
+from verl_like.sharded.disk_progress import ticking_while_written
+from verl_like.sharded.learner import Learner
 from verl_like.workers.model import ModelWorker
 
 

@@ -9,7 +9,7 @@ from verl_like.models.packed_model import Head
 from verl_like.models.source import ModelSource
 from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import ModelPlan
-from verl_like.training.sharded_model import ShardedModel
+from verl_like.sharded.sharded_model import ShardedModel
 from verl_like.workers.base import Worker
 
 

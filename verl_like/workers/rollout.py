@@ -7,8 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from verl_like.agents.cast import Agents
 from verl_like.agents.episode import Episode, Task
+from verl_like.agents.registry import Agents
 from verl_like.agents.runner import EpisodeRunner
 from verl_like.config import Config
 from verl_like.config.roles import RolloutConfig
@@ -20,7 +20,7 @@ from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.engine import Completion, Engine, Request
 from verl_like.rollout.native import NativeEngine
 from verl_like.rollout.sharding_manager import ShardingManager
-from verl_like.rollout.vllm_engine import VllmEngine
+from verl_like.rollout.vllm.engine import VllmEngine
 from verl_like.workers.base import Worker
 
 REPORT_SECONDS = 0.1

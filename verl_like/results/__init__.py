@@ -1,0 +1,1 @@
+"""What a step or a validation shows: metrics and dumps. Internal."""

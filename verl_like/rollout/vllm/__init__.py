@@ -1,0 +1,1 @@
+"""vLLM as an engine. Only this folder imports it. Internal."""

@@ -1,0 +1,1 @@
+"""Prompts in, scored groups out: generation, scoring and filtering."""

@@ -1,0 +1,77 @@
+"""One optimizer update from one mini-batch."""
+
+import gc
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from verl_like.batch import Batch
+from verl_like.config.roles import OptimConfig
+from verl_like.dispatch import Output
+from verl_like.models.attention import to_device
+from verl_like.parallel import fsdp
+from verl_like.parallel.parking import Parking
+from verl_like.sharded.optimizer import ShardedAdamW
+from verl_like.sharded.sharded_model import PassResults, ShardedModel
+
+log = logging.getLogger(__name__)
+Loss = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], tuple[Tensor, dict[str, Tensor]]]
+
+
+class Learner:
+    def __init__(self, model: ShardedModel, config: OptimConfig) -> None:
+        self.model, self.limits = model, model.plan.training
+        trained = {name: parameter for name, parameter in model.parameters.items() if parameter.requires_grad}
+        self.optimizer = ShardedAdamW(trained, config, model.rank.mesh(model.plan.shard_size).get_group("shard"))
+        self._parking = Parking()
+
+    def park(self) -> None:
+        if self.model.plan.park_optimizer and not self.model.plan.compute_from_host:
+            self._parking.park(self.optimizer.moments.values())
+
+    def restore(self) -> None:
+        self._parking.restore()
+
+    def update(self, mini_batch: Batch, loss: Loss, lr: float, *names: str) -> Output:
+        """`mini_batch` is this share's part. Also returns the head's outputs of these `names`, from before the step."""
+        output = self.compute_gradients(mini_batch, loss, *names)
+        self.restore()
+        norm = self.optimizer.step(lr)
+        self.model.version += math.isfinite(norm)
+        return replace(output, shared={"grad_norm": norm})
+
+    def compute_gradients(self, mini_batch: Batch, loss: Loss, *names: str) -> Output:
+        """A lone rank that runs out of memory starts again in smaller pieces. Several cannot leave a collective."""
+        while True:
+            try:
+                return self._accumulate(mini_batch, loss, names)
+            except torch.OutOfMemoryError:
+                largest = int((mini_batch.prompt_lengths[mini_batch.groups] + mini_batch.lengths).max())
+                if self.model.rank.world_size > 1 or self.limits.tokens <= largest:
+                    raise
+            fsdp.forget_unfinished_pass(self.model.root)
+            gc.collect()  # the failed pass's activations hang on its traceback
+            total = mini_batch.num_tokens + len(mini_batch.prompt_ids)
+            self.limits = replace(self.limits, tokens=max(largest, min(self.limits.tokens, total) // 2))
+            log.warning("Out of memory: the mini-batch starts again in pieces of %d tokens.", self.limits.tokens)
+
+    def _accumulate(self, mini_batch: Batch, loss: Loss, names: tuple[str, ...]) -> Output:
+        model, rank = self.model, self.model.rank
+        results = PassResults(mini_batch)
+        sums: dict[str, Tensor] = {}
+        with model.gathered():
+            for micro_batch, places, last in model.split(mini_batch, self.limits):
+                rank.tick()
+                fsdp.reduce_in_backward(model.root, last or not model.plan.keep_gathered)
+                outputs, work = model.forward(micro_batch)
+                columns = micro_batch.per_token_columns()
+                tokens = {name: to_device(column, rank.device) for name, column in columns.items()}
+                value, metrics = loss(outputs, tokens)
+                (value * rank.world_size).backward()  # FSDP averages over the ranks; their parts are to be summed
+                results.add(places, outputs, work)
+                sums = {name: sums.get(name, 0) + metric.detach() for name, metric in metrics.items()}
+        return Output(results.tokens(*names), results.work | {name: float(total) for name, total in sums.items()}, {})

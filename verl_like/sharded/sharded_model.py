@@ -1,0 +1,123 @@
+"""A model sharded over the ranks, and passes over a batch in micro-batches."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from verl_like.batch import Batch
+from verl_like.dispatch import Output
+from verl_like.models.blocks import arrange_blocks, blocks_of
+from verl_like.models.packed_model import Head, PackedModel
+from verl_like.models.packing import Packed
+from verl_like.models.source import ModelSource
+from verl_like.models.weights import load_weights
+from verl_like.parallel import fsdp
+from verl_like.parallel.parking import Parking
+from verl_like.parallel.rank import Rank
+from verl_like.planning.plan import Limits, ModelPlan
+from verl_like.sharded.disk_progress import ticking_while_written
+from verl_like.sharded.micro_batches import filler, micro_batches
+
+
+class ShardedModel:
+    def __init__(self, rank: Rank, source: ModelSource, plan: ModelPlan, make_head: Callable[[Any], Head]) -> None:
+        self.rank, self.source, self.plan = rank, source, plan
+        _download(source, rank)
+        # Even the reference's weights ask for gradients, which they never get: so it shares the actor's compilation.
+        self.model = source.trainable(getattr(torch, plan.master_dtype), getattr(torch, plan.dtype))
+        self._vision = source.vision(self.model)
+        self.root = PackedModel(self.model, make_head(self.model))
+        arrange_blocks(self.model, plan)
+        fsdp.shard(self.root, blocks_of(self.model), rank, plan)
+        load_weights(self.model, source, rank.tick)
+        self.parameters: dict[str, Tensor] = dict(self.model.named_parameters())
+        self.version = 0  # counts changes of the weights
+        self.inference_limits = plan.inference
+        self._group = rank.neighbours(plan.sequence_parallel)
+        self._parking = Parking()
+
+    def park(self) -> None:
+        if self.plan.park_weights and not self.plan.compute_from_host:
+            self._parking.park(self.parameters.values())
+
+    def restore(self) -> None:
+        self._parking.restore()
+
+    def stored_tensors(self) -> dict[str, Tensor]:
+        """The shards, under their names in a checkpoint."""
+        self.restore()
+        return {f"model.{name}": parameter.detach() for name, parameter in self.parameters.items()}
+
+    @torch.no_grad()
+    def infer(self, batch: Batch, *names: str, may_stop: bool = True) -> Output:
+        """The head's outputs of these `names`, for each token of `batch`. A pre-emption drops it, if it `may_stop`."""
+        results = PassResults(batch)
+        with self.gathered():
+            for micro_batch, places, _ in self.split(batch, self.inference_limits):
+                self.rank.tick_or_stop() if may_stop else self.rank.tick()
+                results.add(places, *self.forward(micro_batch))
+        return Output(results.tokens(*names), results.work, {})
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Weights may stay gathered within this block, and are shards again after it."""
+        self.restore()
+        try:
+            yield
+        finally:
+            fsdp.reshard(self.root)
+
+    def split(self, batch: Batch, limits: Limits) -> Iterator[tuple[Batch, Tensor | None, bool]]:
+        """Each micro-batch, its tokens' places in `batch` (None for a filler), and whether it is the last.
+
+        Every rank gets equally many, and at least one.
+        """
+        own = micro_batches(batch, limits.tokens * self.plan.sequence_parallel, limits.samples, self.plan.key_cost)
+        count = self.rank.largest(max(len(own), 1))
+        for index in range(count):
+            if index < len(own):
+                yield batch.select(own[index]), batch.token_indices(own[index]), index == count - 1
+            else:
+                yield filler(batch), None, index == count - 1
+
+    def forward(self, micro_batch: Batch) -> tuple[dict[str, Tensor], dict[str, int]]:
+        """The head's outputs, and the amount of work that they took."""
+        packed = Packed(micro_batch, self.rank.device, self._group, self._vision)
+        work = {"tokens": packed.length, "attended_pairs": packed.segments.attended_pairs}
+        return self.root(packed), work | {"scored": int(micro_batch.mask.sum())}
+
+
+def _download(source: ModelSource, rank: Rank) -> None:
+    """A node other than the driver's may lack a model of the hub. Bytes that arrive count as progress."""
+    if (cache := source.hub_cache()) is not None:
+        with ticking_while_written(cache, rank.tick):
+            source.weight_files()
+
+
+class PassResults:
+    """Collects the outputs of micro-batches, which stay on the device until all have been launched."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._size = batch.num_tokens
+        self._parts: list[tuple[Tensor, dict[str, Tensor]]] = []
+        self._work = Counter(tokens=0, attended_pairs=0, scored=0)
+
+    def add(self, places: Tensor | None, outputs: dict[str, Tensor], work: dict[str, int]) -> None:
+        if places is not None:
+            self._parts.append((places, {name: output.detach() for name, output in outputs.items()}))
+            self._work.update(work)
+
+    @property
+    def work(self) -> dict[str, float]:
+        return {f"work/{name}": amount for name, amount in self._work.items()}
+
+    def tokens(self, *names: str) -> dict[str, Tensor]:
+        columns = {name: torch.zeros(self._size) for name in names}
+        for places, outputs in self._parts:
+            for name in names:
+                columns[name][places] = outputs[name].cpu()
+        return columns

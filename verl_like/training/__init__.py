@@ -1,1 +1,0 @@
-"""Micro-batches, the optimizer and stored tensors. Internal."""
