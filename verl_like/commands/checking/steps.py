@@ -1,17 +1,20 @@
 """Real training steps on the user's layout: generation, weight sync, sleep, saving and resuming."""
 
 import json
-import math
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from verl_like.checkpoints.run_folder import make_folder
 from verl_like.commands.synthetic import write_prompts
 from verl_like.config import Config, load_config
 from verl_like.controller import ResourcePool
 from verl_like.errors import RunError
+from verl_like.sharded import tensor_store
 from verl_like.trainer.ppo_job import PpoJob
 from verl_like.trainer.run import run
 
@@ -22,7 +25,7 @@ STEPS = 3
 LEARNING_RATE = 3e-3
 MOST_LOG_PROB_GAP = 0.03
 MOST_8_BIT_LOG_PROB_GAP = 0.1
-RESUME_TOLERANCE = 1e-2  # of the gradient's norm; a GPU's backward pass is not deterministic
+RESUME_TOLERANCE = 0.2  # of a step's update; a GPU's backward pass is not deterministic
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,9 @@ class StepChecks:
                 return
             checkpoint = folder / f"whole/global_step_{STEPS - 1}"
             settings |= {"trainer.resume_mode": "resume_path", "trainer.resume_from_path": str(checkpoint)}
-            _check_resume(steps[-1], self._train(folder / "resumed", settings)[-1])
+            self._train(folder / "resumed", settings)
+            last = f"global_step_{STEPS}"
+            _check_resume(checkpoint, folder / "whole" / last, folder / "resumed" / last)
 
     def check_vllm(self) -> None:
         rollout = self.config.rollout
@@ -81,7 +86,7 @@ class StepChecks:
             "reward.num_workers": 1,
             f"{A}.model.path": str(self.model),
             f"{A}.actor.optim.lr": LEARNING_RATE,
-            f"{A}.actor.ppo_mini_batch_size": prompts // 2,  # the second update shows the optimizer's state
+            f"{A}.actor.ppo_mini_batch_size": prompts // 2,
             f"{A}.rollout.n": 4,
             f"{A}.rollout.max_num_seqs": 16,
             f"{A}.rollout.calculate_log_probs": True,
@@ -119,8 +124,16 @@ def _check_engine(name: str, steps: list[dict[str, float]], limit: float) -> Non
     print(f"{name}: over {len(steps)} steps with weight sync and sleep, log-probs are within {max(gaps):.1e}")
 
 
-def _check_resume(uninterrupted: dict[str, float], resumed: dict[str, float]) -> None:
-    expected, found = uninterrupted["actor/grad_norm"], resumed["actor/grad_norm"]
-    if not math.isclose(found, expected, rel_tol=RESUME_TOLERANCE):
-        raise RunError(f"The self-check failed: after a resume the gradient's norm is {found:g}, and was {expected:g}.")
-    print(f"save and resume: the next step's gradient norm is {found:.6g}, and was {expected:.6g}")
+def _check_resume(before: Path, uninterrupted: Path, resumed: Path) -> None:
+    """Checkpoints from before a step, and from after it in either run."""
+    expected = _weights(uninterrupted)
+    error = float((_weights(resumed) - expected).norm() / (expected - _weights(before)).norm())
+    if not error <= RESUME_TOLERANCE:
+        raise RunError(f"The self-check failed: after a resume, the next step's update is off by {error:.0%}.")
+    print(f"save and resume: the next step's update is within {error:.1e} of the uninterrupted one")
+
+
+def _weights(checkpoint: Path) -> Tensor:
+    folder = checkpoint / "actor/state"
+    names = sorted(name for name in tensor_store.read_index(folder).state_dict_metadata if name.startswith("model."))
+    return torch.cat([tensor.float().flatten() for _, tensor in tensor_store.read_each(folder, names)])
