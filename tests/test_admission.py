@@ -42,10 +42,9 @@ def assert_plain_through_fsdp(ranks, folder):
     batch = whole(random_batch())
     outputs, _, gradients = plain_update(folder, batch)
     gradients = {name: gradient for name, gradient in gradients.items() if gradient is not None}
-    with ranks.borrowed():
-        actor = start_actor(ranks, folder)
-        assert (actor.backward(batch).tokens["log_probs"] - outputs["log_probs"]).abs().max() < 1e-3
-        assert relative_error(actor.gradients()[0], gradients) < 1e-3
+    actor = start_actor(ranks, folder)
+    assert (actor.backward(batch).tokens["log_probs"] - outputs["log_probs"]).abs().max() < 1e-3
+    assert relative_error(actor.gradients()[0], gradients) < 1e-3
 
 
 @pytest.mark.parametrize("family", HABITS)
@@ -124,32 +123,37 @@ def write_shrunken(original, folder):
     return folder
 
 
+def test_a_config_that_transformers_rejects_is_named(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "hidden_size": "large"}')
+    with pytest.raises(InputError, match=r"cannot read .*config\.json"):
+        admit(ModelSource(str(tmp_path)))
+
+
+@pytest.fixture(scope="module")
+def one_rank(shared_pools):
+    """Borrowed once: removing the roles after each family would take longer than its test."""
+    with shared_pools(1).borrowed() as ranks:
+        yield ranks
+
+
 @pytest.mark.slow
-def test_every_causal_language_model_equals_the_plain_reference_or_is_refused(pool, tmp_path):
-    admitted, refused, only_vllm, wrong = [], {}, [], {}
-    for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        folder = tmp_path / family
+@pytest.mark.parametrize("family", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+def test_every_causal_language_model_equals_the_plain_reference_or_is_refused(one_rank, tmp_path, family):
+    """Run it with `-s` to see each verdict."""
+    try:
+        transformers.AutoConfig.for_model(family, **COMPLETIONS.get(family, {})).save_pretrained(tmp_path)
+    except Exception:  # it has no default config
+        (tmp_path / "config.json").write_text(f'{{"model_type": "{family}"}}')
+    verdict = "admitted"
+    try:
+        admit(ModelSource(str(tmp_path)))
+    except InputError as error:
+        verdict = f"refused: {error}"
+    else:
+        assert_plain_through_fsdp(one_rank, write_shrunken(tmp_path, tmp_path / "shrunken"))
         try:
-            transformers.AutoConfig.for_model(family, **COMPLETIONS.get(family, {})).save_pretrained(folder)
-        except Exception:  # it has no default config
-            folder.mkdir(exist_ok=True)
-            (folder / "config.json").write_text(f'{{"model_type": "{family}"}}')
-        try:
-            admit(ModelSource(str(folder)))
+            admit_to_native_engine(ModelSource(str(tmp_path)))
         except InputError as error:
-            refused[family] = str(error).removeprefix(f"actor_rollout_ref.model.path={folder}: ")
-            continue
-        admitted.append(family)
-        try:
-            admit_to_native_engine(ModelSource(str(folder)))
-        except InputError:
-            only_vllm.append(family)
-        try:
-            assert_plain_through_fsdp(pool(1), write_shrunken(folder, tmp_path / "shrunken"))
-        except Exception as error:
-            wrong[family] = str(error)[-400:]
-    print(*(f"{family}: {reason}" for family, reason in refused.items()), sep="\n")
-    print(f"transformers {transformers.__version__}: {len(admitted)} admitted, {len(refused)} refused")
-    print(f"Admitted: {admitted}\nNot on the native engine: {only_vllm}")
-    assert wrong == {}
-    assert set(admitted) - set(only_vllm) >= MUST_BE_ADMITTED
+            verdict = f"admitted, but only with vLLM: {error}"
+    print(f"\n{family} is {verdict}")
+    assert verdict == "admitted" or family not in MUST_BE_ADMITTED

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import StrictDataclassError
 from huggingface_hub.file_download import repo_folder_name
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForTokenClassification
@@ -85,7 +86,7 @@ class ModelSource:
         folder = self.folder()
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, StrictDataclassError) as error:
             raise InputError(f"{self.key}.path: cannot read {folder / 'config.json'}: {error}") from None
         for name, value in self.overrides.items():
             target = config if hasattr(config, name) else config.get_text_config()
