@@ -10,7 +10,7 @@ import pytest
 
 from support.models import BOS, EOS, STOP, tiny
 from support.runs import toy_rows, write_rows
-from verl_like.config.schema import DataConfig
+from verl_like.config.data import DataConfig
 from verl_like.data import store, text_files
 from verl_like.data.order import Order, Position
 from verl_like.data.prompts import Prompts

@@ -112,7 +112,7 @@ def test_bfloat16_gradients_are_close_to_the_plain_ones(gpu, family):
 
 @pytest.mark.parametrize(
     "plan",
-    [{"park_weights": True, "park_optimizer": True}, {"compute_from_host": True}, {"offload_activations": True}],
+    [{"offload_weights": True, "offload_optimizer": True}, {"compute_from_host": True}, {"offload_activations": True}],
     ids=lambda plan: next(iter(plan)),
 )
 def test_offloading_changes_no_update(gpu, plan):
@@ -130,7 +130,7 @@ def test_offloading_changes_no_update(gpu, plan):
 @pytest.mark.parametrize("name", ["native", "vllm"])
 def test_the_engine_follows_large_weight_changes_through_sleep(gpu, name):
     requests = make_requests([300, 5, 70], 4, 40, Sampling(0.8, ignore_eos=True))
-    actor = start_actor(gpu, tiny(), park_weights=True)
+    actor = start_actor(gpu, tiny(), offload_weights=True)
     rollout = start_rollout(gpu, name=name, sleep=True, cache_tokens=2**20, **ENGINE)
 
     def freed_by_sleep(rank):

@@ -15,7 +15,7 @@ from verl_like.errors import InputError
 from verl_like.models.heads import LanguageHead, LogitRule
 from verl_like.models.plain import plain_model, plain_outputs
 from verl_like.models.source import ModelSource
-from verl_like.parallel.parking import local
+from verl_like.parallel.offload import local
 from verl_like.planning.plan import ModelPlan
 from verl_like.workers.frozen import ReferenceWorker
 

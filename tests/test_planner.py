@@ -33,7 +33,7 @@ def plan(model, gib=80, gpus=1, response=1024, host=2048, **changes):
 def test_with_room_nothing_is_recomputed_offloaded_or_put_to_sleep():
     found = plan("1.5B", 140)
     actor = found.models["actor"]
-    assert (actor.recomputed_layers, actor.park_optimizer, actor.keep_gathered, found.engine.sleep) == (
+    assert (actor.recomputed_layers, actor.offload_optimizer, actor.keep_gathered, found.engine.sleep) == (
         0,
         False,
         True,
@@ -62,9 +62,9 @@ def test_a_plan_fits_and_holds_the_longest_sequence(model, gpus, response, gib):
     assert engine.cache_bytes >= longest * keys_and_values
 
     generating = engine_weights + engine.cache_bytes
-    if not actor.park_weights:
+    if not actor.offload_weights:
         generating += masters
-    if not actor.park_optimizer:
+    if not actor.offload_optimizer:
         generating += moments
     assert generating < gib * GIB
 

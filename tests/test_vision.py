@@ -18,7 +18,7 @@ from support.models import EOS, VOCABULARY, tiny
 from support.runs import column, read_rows, toy_rows, toy_settings, train, write_rows
 from support.vision import FAMILIES, batch_of, loaded_prompts, mini_batch, pictured_rows, png, prompts_of, tiny_vlm
 from support.workers import inside, start_actor, start_rollout
-from verl_like.config.schema import DataConfig
+from verl_like.config.data import DataConfig
 from verl_like.data.files import Record
 from verl_like.data.images import take_pictures
 from verl_like.data.tokenizer import Tokenizer

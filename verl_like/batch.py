@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from verl_like.pictures import Picture
+from verl_like.images import EncodedImage
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ class Batch:
     prompt_lengths: Tensor  # [G]
     samples: TensorDict  # [N]
     tokens: TensorDict  # [T]
-    pictures: tuple[tuple[Picture, ...], ...] = ()  # of each prompt; empty if no prompt has any
+    pictures: tuple[tuple[EncodedImage, ...], ...] = ()  # of each prompt; empty if no prompt has any
 
     ids = Column("samples")  # the sample's place in the batch that it was created in; it survives every selection
     groups = Column("samples")  # index of its prompt
@@ -147,7 +147,7 @@ class Batch:
     def with_tokens(self, **columns: Tensor) -> Self:
         return replace(self, tokens=self.tokens.clone(recurse=False).update(columns))
 
-    def with_pictures(self, pictures: Sequence[tuple[Picture, ...]]) -> Self:
+    def with_pictures(self, pictures: Sequence[tuple[EncodedImage, ...]]) -> Self:
         return replace(self, pictures=tuple(pictures) if any(pictures) else ())
 
     def keep(self, columns: Iterable[str]) -> Self:

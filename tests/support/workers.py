@@ -8,7 +8,7 @@ from verl_like.controller import WorkerGroup
 from verl_like.dispatch import worker_method
 from verl_like.models.source import ModelSource
 from verl_like.models.weights import load_weights, whole_weights
-from verl_like.parallel.parking import local
+from verl_like.parallel.offload import local
 from verl_like.planning.plan import EnginePlan, ModelPlan
 from verl_like.workers.base import Worker
 from verl_like.workers.probe import GradientProbe

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any, Literal, cast
 
 from verl_like.config import verl_keys
+from verl_like.config.data import DataConfig
 from verl_like.config.keys import Dialect, Rule
 from verl_like.config.load import flatten, load_config
-from verl_like.config.schema import Config, DataConfig, TrainerConfig
+from verl_like.config.schema import Config
 from verl_like.config.section import Count, Names
+from verl_like.config.trainer import TrainerConfig
 from verl_like.errors import InputError
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from verl_like.config.schema import DataConfig
+from verl_like.config.data import DataConfig
 from verl_like.data.files import Record, read_records, without_nulls
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import InputError

@@ -16,18 +16,18 @@ from verl_like.data.images import grown_tokens, take_pictures, with_images
 from verl_like.data.rows import Rows, checked_messages, checked_text
 from verl_like.data.tokenizer import MARK, Messages, Tokenizer
 from verl_like.errors import InputError
-from verl_like.pictures import Picture
+from verl_like.images import EncodedImage
 
 log = logging.getLogger(__name__)
 
-Encoded = tuple[list[int], list[bool], tuple[Picture, ...]]
+Encoded = tuple[list[int], list[bool], tuple[EncodedImage, ...]]
 
 
 @dataclass(frozen=True)
 class Example:
     ids: np.ndarray
     mask: np.ndarray
-    pictures: tuple[Picture, ...]
+    pictures: tuple[EncodedImage, ...]
 
 
 class Examples(Rows[Example]):
@@ -52,7 +52,7 @@ class Examples(Rows[Example]):
             return True
         return config.messages_key in first.columns
 
-    def _add(self, record: Record, ids: list[int], mask: list[bool], pictures: tuple[Picture, ...]) -> bool:
+    def _add(self, record: Record, ids: list[int], mask: list[bool], pictures: tuple[EncodedImage, ...]) -> bool:
         """Returns whether truncation took every trained token."""
         grown = grown_tokens(record, ids, pictures, self._tokenizer)
         if (cut := self._fitted(record, ids, grown)) is None:

@@ -7,17 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from verl_like.config.schema import DataConfig
+from verl_like.config.data import DataConfig
 from verl_like.data.files import Record
 from verl_like.data.tokenizer import Messages, Tokenizer
-from verl_like.pictures import Picture, PromptImages
+from verl_like.images import EncodedImage, PromptImages
 
 MARKER = "<image>"
 
 
 def take_pictures(
     record: Record, content: str | Messages, config: DataConfig, tokenizer: Tokenizer
-) -> tuple[Record, str | Messages, tuple[Picture, ...]]:
+) -> tuple[Record, str | Messages, tuple[EncodedImage, ...]]:
     """The row without its images, the prompt with a placeholder for each, and the images in their order."""
     if record.columns.get(config.video_key):
         raise record.error("videos are not supported.")
@@ -50,7 +50,7 @@ def take_pictures(
 
 
 def grown_tokens(
-    record: Record, ids: list[int], pictures: tuple[Picture, ...], tokenizer: Tokenizer
+    record: Record, ids: list[int], pictures: tuple[EncodedImage, ...], tokenizer: Tokenizer
 ) -> list[list[int]]:
     """For each image, the tokens that take its placeholder's place. This also proves that it can be read."""
     if not pictures:
@@ -67,7 +67,7 @@ def grown_tokens(
 
 
 def with_images(
-    ids: list[int], pictures: tuple[Picture, ...], grown: list[list[int]], tokenizer: Tokenizer
+    ids: list[int], pictures: tuple[EncodedImage, ...], grown: list[list[int]], tokenizer: Tokenizer
 ) -> tuple[list[int], PromptImages | None]:
     if not pictures:
         return ids, None
@@ -106,17 +106,17 @@ def _with_placeholders(message: dict[str, Any], sources: list[Any]) -> dict[str,
     return message | {"content": parts}
 
 
-def _picture(record: Record, source: Any) -> Picture:
+def _picture(record: Record, source: Any) -> EncodedImage:
     if isinstance(source, dict):
         inner = next((source[key] for key in ("bytes", "image", "image_url", "url", "path") if source.get(key)), None)
         return replace(
             _picture(record, inner), min_pixels=source.get("min_pixels"), max_pixels=source.get("max_pixels")
         )
     if isinstance(source, bytes):
-        return Picture(source)
+        return EncodedImage(source)
     if hasattr(source, "save"):  # a PIL image
         (source.convert("RGB") if source.mode == "CMYK" else source).save(stored := io.BytesIO(), "PNG")
-        return Picture(stored.getvalue())
+        return EncodedImage(stored.getvalue())
     if not isinstance(source, str | Path):
         raise record.error(f"an image must be a path, bytes or a PIL image, not {source!r:.60}.")
     name = str(source)
@@ -124,8 +124,10 @@ def _picture(record: Record, source: Any) -> Picture:
         raise record.error(f"images are not downloaded. Store {name:.100} in a file.")
     try:
         if name.startswith("data:"):
-            return Picture(base64.b64decode(name.partition(",")[2]))
+            return EncodedImage(base64.b64decode(name.partition(",")[2]))
         path = Path(name.removeprefix("file://")).expanduser()
-        return Picture(next(found for found in (path, Path(record.file).parent / path) if found.is_file()).resolve())
+        return EncodedImage(
+            next(found for found in (path, Path(record.file).parent / path) if found.is_file()).resolve()
+        )
     except (StopIteration, OSError, ValueError):
         raise record.error(f"there is no image {name:.200}, here or beside the data file.") from None

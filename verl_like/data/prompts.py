@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from verl_like.config.schema import DataConfig
+from verl_like.config.data import DataConfig
 from verl_like.data.custom import records_of
 from verl_like.data.files import Record
 from verl_like.data.images import grown_tokens, take_pictures, with_images
 from verl_like.data.rows import Rows, checked_messages, checked_text
 from verl_like.data.tokenizer import Messages, Tokenizer
-from verl_like.pictures import Picture, PromptImages
+from verl_like.images import EncodedImage, PromptImages
 
 ANSWER_COLUMNS = ("ground_truth", "answer", "solution")
 DEFAULT_SOURCE = "default"
@@ -54,7 +54,7 @@ class Prompts(Rows[Prompt]):
                 self._add(record, content, pictures, record.columns.get("raw_prompt_ids") or ids)
         self._close()
 
-    def _add(self, record: Record, content: str | Messages, pictures: tuple[Picture, ...], ids: list[int]) -> None:
+    def _add(self, record: Record, content: str | Messages, pictures: tuple[EncodedImage, ...], ids: list[int]) -> None:
         if not ids:
             raise record.error("the prompt is empty.")
         grown = grown_tokens(record, ids, pictures, self._tokenizer)
@@ -70,7 +70,7 @@ class Prompts(Rows[Prompt]):
         self._keep(prompt, record, len(ids), len(pictures))
         self.examples.setdefault((source, truth not in (None, "")), record)
 
-    def _with_content(self, record: Record) -> tuple[Record, str | Messages, tuple[Picture, ...]]:
+    def _with_content(self, record: Record) -> tuple[Record, str | Messages, tuple[EncodedImage, ...]]:
         key = self._config.prompt_key
         content = record.columns[key]
         if not isinstance(content, str):

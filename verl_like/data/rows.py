@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from verl_like.config.schema import DataConfig
+from verl_like.config.data import DataConfig
 from verl_like.data.files import Record
 from verl_like.data.order import subset
 from verl_like.data.store import RowStore

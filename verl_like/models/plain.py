@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 from verl_like.batch import Batch
+from verl_like.images import EncodedImage
 from verl_like.models.vision import has_vision
-from verl_like.pictures import Picture
 
 
 def plain_model(folder: Path | str) -> Any:
@@ -18,7 +18,7 @@ def plain_model(folder: Path | str) -> Any:
     return factory.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", use_kernels=False).eval()
 
 
-def image_arguments(model: Any, ids: Tensor, pictures: tuple[Picture, ...]) -> dict[str, Tensor]:
+def image_arguments(model: Any, ids: Tensor, pictures: tuple[EncodedImage, ...]) -> dict[str, Tensor]:
     if hasattr(model.base_model, "rope_deltas"):
         model.base_model.rope_deltas = None  # or text would be shifted by the last call's images
     if not pictures:

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoProcessor
 
+from verl_like.images import EncodedImage
 from verl_like.models.attention import to_device
-from verl_like.pictures import Picture
 
 FAMILIES = ("qwen2_5_vl", "qwen3_vl", "idefics3")  # the last is SmolVLM's
-Span = tuple[int, int, tuple[Picture, ...]]  # where a prompt starts, where its last response ends, and its images
+Span = tuple[int, int, tuple[EncodedImage, ...]]  # where a prompt starts, where its last response ends, and its images
 
 
 def has_vision(config: Any) -> bool:
@@ -39,7 +39,7 @@ class Vision:
         self.token: int = model.config.image_token_id
         self._processor = AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code).image_processor
 
-    def pixels(self, picture: Picture) -> tuple[dict[str, Tensor], int]:
+    def pixels(self, picture: EncodedImage) -> tuple[dict[str, Tensor], int]:
         """The encoder's arguments, and the number of tokens that come of them."""
         inputs = self._processor([[picture.open()]], return_tensors="pt")
         if "image_grid_thw" in inputs:

@@ -14,7 +14,7 @@ from verl_like.models import lora
 from verl_like.models.source import ModelSource
 from verl_like.models.transformers_private import converted
 from verl_like.parallel.fsdp import gather, own_rows
-from verl_like.parallel.parking import local
+from verl_like.parallel.offload import local
 from verl_like.parallel.rank import Rank
 
 Weights = Iterable[tuple[str, Tensor]]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from verl_like.parallel.parking import local
+from verl_like.parallel.offload import local
 from verl_like.parallel.rank import Rank
 from verl_like.parallel.torch_private import reset_fsdp
 from verl_like.planning.plan import ModelPlan

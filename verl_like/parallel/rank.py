@@ -94,7 +94,7 @@ class Rank:
         """Let every other role move what its plan says off the device."""
         for role in self.roles.values():
             if role not in for_roles:
-                role.park()
+                role.offload()
 
 
 def open_store(address: str, world_size: int) -> tuple[dist.Store, int]:

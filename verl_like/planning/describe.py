@@ -46,8 +46,8 @@ def _model(plan: ModelPlan) -> Iterator[str]:
         yield f"gradients reduced once per {'mini' if plan.keep_gathered else 'micro'}-batch"
     yield f"forward passes of {_limits(plan.inference)}"
     flags = {
-        "weights offloaded between phases": plan.park_weights,
-        "optimizer offloaded between phases": plan.park_optimizer,
+        "weights offloaded between phases": plan.offload_weights,
+        "optimizer offloaded between phases": plan.offload_optimizer,
         "state kept on the host": plan.compute_from_host,
         "activations offloaded": plan.offload_activations,
         "compiled": plan.compile,

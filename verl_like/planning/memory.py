@@ -42,7 +42,7 @@ class ModelMemory:
         """On the device while another role works."""
         if self.plan.compute_from_host:
             return 0
-        return self.weights * (not self.plan.park_weights) + self.optimizer * (not self.plan.park_optimizer)
+        return self.weights * (not self.plan.offload_weights) + self.optimizer * (not self.plan.offload_optimizer)
 
     @property
     def host(self) -> float:
@@ -85,7 +85,7 @@ class ModelMemory:
         return state + self._gathered + block_reduction + max(activations + head, root_reduction)
 
     def inference(self, tokens: int) -> float:
-        state = 0 if self.plan.compute_from_host else self.weights + self.optimizer * (not self.plan.park_optimizer)
+        state = 0 if self.plan.compute_from_host else self.weights + self.optimizer * (not self.plan.offload_optimizer)
         return state + self._gathered + self._head + 1.2 * tokens * self.layer_activations
 
     @property

@@ -64,8 +64,8 @@ class ModelPlan:
     keep_logits: bool = False  # for the backward pass
     offload_activations: bool = False
     keep_gathered: bool = False  # gather once and reduce once per mini-batch
-    park_weights: bool = False
-    park_optimizer: bool = False
+    offload_weights: bool = False
+    offload_optimizer: bool = False
     compute_from_host: bool = False
     compile: bool = False
     trained: bool = True

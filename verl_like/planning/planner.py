@@ -26,9 +26,9 @@ HELP = (
 class Choices:
     sleep: bool = False
     reshard: bool = False
-    park_reference: bool = False
-    park_optimizer: bool = False
-    park_weights: bool = False
+    offload_reference: bool = False
+    offload_optimizer: bool = False
+    offload_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,8 +105,8 @@ class Planner:
                 request,
                 ceiling=replace(request.ceiling, offload_activations=False, compute_from_host=False),
                 recompute=None,
-                park_weights=None,
-                park_optimizer=None,
+                offload_weights=None,
+                offload_optimizer=None,
             )
             for role, request in self.models.items()
         }
@@ -141,7 +141,7 @@ class Planner:
             engine = self._sized_engine(self.engine, choices, models, idle)
             peaks["generation"] = idle + engine.generating
             actor = models["actor"]
-            if actor.plan.park_weights and not actor.plan.compute_from_host:  # they come back for the sync
+            if actor.plan.offload_weights and not actor.plan.compute_from_host:  # they come back for the sync
                 cache = engine.plan.cache_bytes * engine.plan.sleep
                 peaks["weight sync"] = peaks["generation"] - cache + actor.weights
             # Responses seldom all reach the limit, so half of the worst case is plenty.
@@ -155,7 +155,7 @@ class Planner:
             peaks[f"the {role}'s forward pass"] = others + sized.inference(
                 max(plan.inference.tokens, self._least(plan))
             )
-            cost += 0.02 * plan.park_weights + 0.05 * plan.park_optimizer
+            cost += 0.02 * plan.offload_weights + 0.05 * plan.offload_optimizer
             if sized.trained:
                 peaks[f"the {role}'s update"] = others + sized.training(max(plan.training.tokens, self._least(plan)))
                 cost += 0.25 * plan.recomputed_layers / sized.shape.layers + 0.04 * (not plan.keep_gathered)
@@ -164,12 +164,12 @@ class Planner:
         return Candidate(models, engine.plan if engine else None, peaks, per_rank * self.hardware.ranks_per_node, cost)
 
     def _arranged(self, request: ModelRequest, choices: Choices) -> ModelMemory:
-        park = choices.park_weights if request.ceiling.trained else choices.park_reference
+        offload = choices.offload_weights if request.ceiling.trained else choices.offload_reference
         plan = replace(
             request.ceiling,
             keep_gathered=_chosen(request.keep_gathered, not choices.reshard),
-            park_weights=_chosen(request.park_weights, park),
-            park_optimizer=_chosen(request.park_optimizer, choices.park_optimizer),
+            offload_weights=_chosen(request.offload_weights, offload),
+            offload_optimizer=_chosen(request.offload_optimizer, choices.offload_optimizer),
         )
         memory = ModelMemory(request.shape, plan, self.hardware.device)
         return _with(memory, key_cost=memory.key_cost)

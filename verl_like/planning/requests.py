@@ -24,8 +24,8 @@ class ModelRequest:
     ceiling: ModelPlan
     recompute: bool | None
     keep_gathered: bool | None
-    park_weights: bool | None
-    park_optimizer: bool | None
+    offload_weights: bool | None
+    offload_optimizer: bool | None
 
 
 class Requests:

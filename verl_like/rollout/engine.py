@@ -7,8 +7,8 @@ from typing import Literal, Protocol
 import numpy as np
 
 from verl_like.config.roles import SamplingConfig
+from verl_like.images import PromptImages
 from verl_like.models.weights import Weights
-from verl_like.pictures import PromptImages
 
 FinishReason = Literal["stop", "length", "abort"]
 

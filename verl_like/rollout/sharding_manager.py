@@ -16,7 +16,7 @@ class Policy(Protocol):
 
     def restore(self) -> None: ...
 
-    def park(self) -> None: ...
+    def offload(self) -> None: ...
 
 
 class ShardingManager:
@@ -32,7 +32,7 @@ class ShardingManager:
             self._hand_over_memory()
             self._engine.load_weights(whole_weights(self._policy.model, getattr(torch, self._plan.dtype), rank))
             self._version = self._policy.version
-        self._policy.park()
+        self._policy.offload()
         self._hand_over_memory()
         self._engine.wake()
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from verl_like.agents.episode import Episode
-from verl_like.config.schema import TrainerConfig
+from verl_like.config.trainer import TrainerConfig
 from verl_like.errors import RunError
 from verl_like.sampling.samples import Sample
 

@@ -14,7 +14,7 @@ from verl_like.config.roles import OptimConfig
 from verl_like.dispatch import Output
 from verl_like.models.attention import to_device
 from verl_like.parallel import fsdp
-from verl_like.parallel.parking import Parking
+from verl_like.parallel.offload import Offload
 from verl_like.sharded.optimizer import ShardedAdamW
 from verl_like.sharded.sharded_model import PassResults, ShardedModel
 
@@ -27,14 +27,14 @@ class Learner:
         self.model, self.limits = model, model.plan.training
         trained = {name: parameter for name, parameter in model.parameters.items() if parameter.requires_grad}
         self.optimizer = ShardedAdamW(trained, config, model.rank.mesh(model.plan.shard_size).get_group("shard"))
-        self._parking = Parking()
+        self._offload = Offload()
 
-    def park(self) -> None:
-        if self.model.plan.park_optimizer and not self.model.plan.compute_from_host:
-            self._parking.park(self.optimizer.moments.values())
+    def offload(self) -> None:
+        if self.model.plan.offload_optimizer and not self.model.plan.compute_from_host:
+            self._offload.move_out(self.optimizer.moments.values())
 
     def restore(self) -> None:
-        self._parking.restore()
+        self._offload.restore()
 
     def update(self, mini_batch: Batch, loss: Loss, lr: float, *names: str) -> Output:
         """`mini_batch` is this share's part. Also returns the head's outputs of these `names`, from before the step."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from verl_like.config.roles import OptimConfig
-from verl_like.parallel.parking import local
+from verl_like.parallel.offload import local
 from verl_like.parallel.torch_private import norms_in_one_launch
 
 

@@ -16,7 +16,7 @@ from verl_like.models.packing import Packed
 from verl_like.models.source import ModelSource
 from verl_like.models.weights import load_weights
 from verl_like.parallel import fsdp
-from verl_like.parallel.parking import Parking
+from verl_like.parallel.offload import Offload
 from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import Limits, ModelPlan
 from verl_like.sharded.disk_progress import ticking_while_written
@@ -38,14 +38,14 @@ class ShardedModel:
         self.version = 0  # counts changes of the weights
         self.inference_limits = plan.inference
         self._group = rank.neighbours(plan.sequence_parallel)
-        self._parking = Parking()
+        self._offload = Offload()
 
-    def park(self) -> None:
-        if self.plan.park_weights and not self.plan.compute_from_host:
-            self._parking.park(self.parameters.values())
+    def offload(self) -> None:
+        if self.plan.offload_weights and not self.plan.compute_from_host:
+            self._offload.move_out(self.parameters.values())
 
     def restore(self) -> None:
-        self._parking.restore()
+        self._offload.restore()
 
     def stored_tensors(self) -> dict[str, Tensor]:
         """The shards, under their names in a checkpoint."""

@@ -13,7 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from verl_like.config.schema import TrainerConfig
+from verl_like.config.trainer import TrainerConfig
 from verl_like.errors import InputError
 
 log = logging.getLogger(__name__)

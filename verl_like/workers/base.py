@@ -11,5 +11,5 @@ class Worker:
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
 
-    def park(self) -> None:
+    def offload(self) -> None:
         """Another role is about to work: move off the device whatever the plan says."""

@@ -34,9 +34,9 @@ class LearningWorker(ModelWorker):
         self._saving: Future[Any] | None = None
         self._failure: str | None = None
 
-    def park(self) -> None:
-        super().park()
-        self.learner.park()
+    def offload(self) -> None:
+        super().offload()
+        self.learner.offload()
 
     @worker_method()
     def start_saving(self, folder: Path, contents: Collection[str], background: bool) -> None:

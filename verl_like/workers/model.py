@@ -20,8 +20,8 @@ class ModelWorker(Worker):
         self.share_size = plan.sequence_parallel
         self.model = ShardedModel(rank, source, plan, make_head)
 
-    def park(self) -> None:
-        self.model.park()
+    def offload(self) -> None:
+        self.model.offload()
 
     def _infer(self, batch: Batch, *columns: str, may_stop: bool = True) -> Output:
         self.rank.make_room(self)

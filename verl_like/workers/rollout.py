@@ -62,7 +62,7 @@ class RolloutWorker(Worker):
         self._max_length, self._cancelled = plan.max_length, False
         self._runner: EpisodeRunner | None = None
 
-    def park(self) -> None:
+    def offload(self) -> None:
         self._manager.leave()
 
     @worker_method()

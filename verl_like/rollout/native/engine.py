@@ -6,7 +6,7 @@ import torch
 
 from verl_like.models.source import ModelSource
 from verl_like.models.weights import Weights
-from verl_like.parallel.parking import Parking
+from verl_like.parallel.offload import Offload
 from verl_like.planning.memory import PAGE_TOKENS
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.buckets import batch_sizes
@@ -37,7 +37,7 @@ class NativeEngine:
         # A size of 1 would be compiled separately.
         sizes = sorted({max(2, size) for size in (*(graph_sizes or batch_sizes(plan.max_requests)), plan.max_requests)})
         self._decoder = Decoder(self._model, self.scheduler.table.shape, round_steps, sizes if plan.graphs else ())
-        self._weights, self._cache = Parking(keep=False), Parking(keep=False)
+        self._weights, self._cache = Offload(keep=False), Offload(keep=False)
         self._loaded = False
         if plan.sleep:
             self.sleep()
@@ -79,8 +79,8 @@ class NativeEngine:
 
     def sleep(self) -> None:
         self._decoder.forget_graphs()
-        self._weights.park(self._model.parameters.values())
-        self._cache.park(self._model.caches)
+        self._weights.move_out(self._model.parameters.values())
+        self._cache.move_out(self._model.caches)
         self._loaded = False
 
     def wake(self) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from verl_like.pictures import Picture
+from verl_like.images import EncodedImage
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.engine import Completion, Request
 from verl_like.rollout.native.pages import SCRATCH, Pages
@@ -44,7 +44,7 @@ class Waiting:
 class Prefix:
     ids: np.ndarray
     pages: np.ndarray
-    pictures: tuple[Picture, ...]
+    pictures: tuple[EncodedImage, ...]
     shift: int = 0  # known after the prefill
 
 

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from verl_like.config.roles import RolloutConfig
 from verl_like.errors import InputError
+from verl_like.images import EncodedImage
 from verl_like.models.source import ModelSource
 from verl_like.models.transformers_private import checkpoint_names
 from verl_like.models.vision import has_vision
 from verl_like.models.weights import Weights, stored_buffers
 from verl_like.parallel.rank import Rank
-from verl_like.pictures import Picture
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.buckets import batch_sizes
 from verl_like.rollout.engine import Completion, Request, Sampling
@@ -194,7 +194,7 @@ class VllmEngine:
         return Completion(request.id, np.array(found.token_ids, np.int32), log_probs, found.finish_reason)
 
 
-def _opened(pictures: tuple[Picture, ...]) -> list[Any]:
+def _opened(pictures: tuple[EncodedImage, ...]) -> list[Any]:
     return [picture.open() for picture in pictures]
 
 

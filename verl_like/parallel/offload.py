@@ -15,40 +15,40 @@ def local(tensor: Tensor) -> Tensor:
         return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor.detach()
 
 
-class Parking:
+class Offload:
     """Frees the storage behind some tensors. With `keep`, their content waits in host memory."""
 
     def __init__(self, keep: bool = True) -> None:
         self._keep = keep
-        self._parked: list[tuple[torch.UntypedStorage, int]] = []
+        self._offloaded: list[tuple[torch.UntypedStorage, int]] = []
         self._copies: list[Tensor] = []  # reused, because pinning memory is slow
 
     @property
     def in_use(self) -> bool:
-        return bool(self._parked)
+        return bool(self._offloaded)
 
-    def park(self, tensors: Iterable[Tensor]) -> None:
-        if self._parked:
+    def move_out(self, tensors: Iterable[Tensor]) -> None:
+        if self._offloaded:
             return
         storages = {(storage := local(tensor).untyped_storage()).data_ptr(): storage for tensor in tensors}
-        self._parked = [(storage, storage.nbytes()) for storage in storages.values()]
-        on_gpu = any(storage.is_cuda for storage, _ in self._parked)
+        self._offloaded = [(storage, storage.nbytes()) for storage in storages.values()]
+        on_gpu = any(storage.is_cuda for storage, _ in self._offloaded)
         if self._keep:
-            if [copy.numel() for copy in self._copies] != [size for _, size in self._parked]:
-                self._copies = [_host_buffer(size, on_gpu) for _, size in self._parked]
-            for (storage, _), copy in zip(self._parked, self._copies, strict=True):
+            if [copy.numel() for copy in self._copies] != [size for _, size in self._offloaded]:
+                self._copies = [_host_buffer(size, on_gpu) for _, size in self._offloaded]
+            for (storage, _), copy in zip(self._offloaded, self._copies, strict=True):
                 copy.copy_(_as_bytes(storage), non_blocking=True)
         if on_gpu:
             torch.cuda.synchronize()
-        for storage, _ in self._parked:
+        for storage, _ in self._offloaded:
             storage.resize_(0)
 
     def restore(self) -> None:
-        for index, (storage, size) in enumerate(self._parked):
+        for index, (storage, size) in enumerate(self._offloaded):
             storage.resize_(size)
             if self._keep:
                 _as_bytes(storage).copy_(self._copies[index], non_blocking=True)
-        self._parked = []
+        self._offloaded = []
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> Tensor:

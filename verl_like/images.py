@@ -8,12 +8,12 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Picture:
+class EncodedImage:
     source: bytes | Path
     min_pixels: int | None = None
     max_pixels: int | None = None
 
-    def loaded(self) -> "Picture":
+    def loaded(self) -> "EncodedImage":
         """With the file's content, so that other machines need not see the file."""
         return replace(self, source=self.source.read_bytes()) if isinstance(self.source, Path) else self
 
@@ -37,7 +37,7 @@ class Picture:
 class PromptImages:
     """The images of a prompt. In its ids, each has grown from one placeholder to as many tokens as it needs."""
 
-    pictures: tuple[Picture, ...]
+    pictures: tuple[EncodedImage, ...]
     collapsed_ids: list[int]  # the prompt with one placeholder each
     length: int  # of the grown prompt
 
