@@ -1,17 +1,17 @@
-"""Who scores a response, and what they are shown of it."""
+"""Who scores a response: the reward function, the reward model, or the agent loop itself."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any
 
 from verl_like.agents.episode import Episode
 from verl_like.config import Config
 from verl_like.data.prompts import Prompt
 from verl_like.data.tokenizer import Tokenizer
-from verl_like.rewards.outcome import Attempt, Outcome, plain, with_overlong_penalty
+from verl_like.rewards.outcome import Outcome, with_overlong_penalty
 from verl_like.rewards.pool import RewardPool
 from verl_like.rollout.engine import Completion
+from verl_like.sampling.attempts import Attempts
 from verl_like.sampling.samples import Sample
 
 
@@ -33,10 +33,10 @@ class Scoring:
     check_stop: Callable[[], None]
 
     def __post_init__(self) -> None:
-        self._stop_ids = frozenset(self.tokenizer.stop_ids)
+        self._attempts = Attempts(self.config, self.tokenizer, self.function)
 
     def submit(self, prompt: Prompt, group: int, completion: Completion, validating: bool) -> Pending:
-        sample = Sample(prompt, group, completion, self._attempt(prompt, completion), Outcome())
+        sample = Sample(prompt, group, completion, self._attempts.of(prompt, completion), Outcome())
         if isinstance(completion, Episode) and completion.reward is not None:
             return Pending(replace(sample, outcome=Outcome.of(completion.reward)))
         if not len(completion.token_ids):
@@ -77,22 +77,3 @@ class Scoring:
     def _scored(self, sample: Sample, outcome: Outcome) -> Sample:
         length = len(sample.completion.token_ids)
         return replace(sample, outcome=with_overlong_penalty(outcome, length, self.config.reward.reward_kwargs))
-
-    def _attempt(self, prompt: Prompt, completion: Completion) -> Attempt:
-        reward, ids = self.config.reward, completion.token_ids
-        stopped = completion.finish_reason == "stop" and len(ids) and int(ids[-1]) in self._stop_ids
-        said = ids[:-1] if stopped else ids
-        text = self.tokenizer.decode(said.tolist(), special_tokens=not reward.skip_special_tokens)
-        added: dict[str, Any] = {"num_turns": 2, "rollout_reward_scores": {}}
-        if isinstance(completion, Episode):
-            own = self.tokenizer.decode(said[completion.mask[: len(said)]].tolist(), not reward.skip_special_tokens)
-            added |= {"num_turns": completion.num_turns, "model_text": own} | plain(completion.extra_fields)
-            text = text if reward.score_observations else own
-        added |= {"finish_reason": completion.finish_reason, "response_length": len(ids)}
-        attempt = Attempt(str(prompt.record), prompt.data_source, text, prompt.ground_truth, prompt.extra_info | added)
-        if not self.function or self.function.style != "trl":
-            return attempt
-        answer = text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}]
-        columns = {name: value for name, value in prompt.record.columns.items() if name != self.config.data.prompt_key}
-        given = {"prompts": prompt.content, "completions": answer, "completion_ids": ids.tolist()}
-        return replace(attempt, row={"ground_truth": prompt.ground_truth} | columns | given)

@@ -1,6 +1,6 @@
 """What the run loop needs from a kind of training."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from verl_like.checkpoints.progress import Progress
@@ -9,6 +9,7 @@ from verl_like.controller import ResourcePool, WorkerGroup
 from verl_like.data.order import Position
 from verl_like.models.source import ModelSource
 from verl_like.planning.plan import Hardware, ModelShape, Plan
+from verl_like.sampling.samples import Sample
 from verl_like.tracking.timings import Timings
 from verl_like.tracking.trackers import Tracker
 from verl_like.workers.actor import ActorWorker
@@ -21,6 +22,10 @@ class Trainer(Protocol):
     @property
     def learners(self) -> Mapping[str, WorkerGroup]:
         """The roles that a checkpoint holds."""
+
+    @property
+    def last_samples(self) -> Sequence[Sample]:
+        """The scored responses of the latest step. Supervised training has none."""
 
     def step(self, progress: Progress, timed: Timings) -> tuple[Progress, dict[str, float]]:
         """It may raise `Abandoned`, but only while no weight has changed."""

@@ -62,6 +62,7 @@ class PpoTrainer:
         self.job, self.config, self.plan, self.roles = job, job.config, plan, roles
         self.sampler, self.check_stop = sampler, check_stop
         self.learners = {"actor": roles.actor} | ({"critic": roles.critic} if roles.critic else {})
+        self.last_samples: list[Sample] = []
         self._rejected = IdleSteps(self.config.trainer)
 
     def step(self, progress: Progress, timed: Timings) -> tuple[Progress, dict[str, float]]:
@@ -105,6 +106,7 @@ class PpoTrainer:
         assert self.job.train is not None
         place = self.job.train, progress.position, progress.step + 1
         samples, position, found = training_samples(self.config, self.sampler, *place, timed)
+        self.last_samples = samples
         return samples, replace(progress, position=position), found
 
     def updates(self, progress: Progress, timed: Timings) -> Updates:

@@ -72,6 +72,7 @@ class SftTrainer:
     job: SftJob
     plan: Plan
     learners: dict[str, WorkerGroup]
+    last_samples = ()
 
     def step(self, progress: Progress, timed: Timings) -> tuple[Progress, dict[str, float]]:
         job, config, data = self.job, self.job.config, self.job.train
