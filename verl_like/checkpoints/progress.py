@@ -14,3 +14,4 @@ class Progress:
     position: Position = field(default_factory=Position)
     kl_coefficient: float | None = None  # None until it has been adapted
     skipped_updates: dict[str, int] = field(default_factory=dict)  # in a row, by role
+    queue: bytes | None = field(default=None, repr=False)  # rollouts that no step has trained on yet

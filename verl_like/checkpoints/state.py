@@ -19,6 +19,7 @@ from verl_like.sharded.tensor_store import read_index
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
+QUEUE_FILE = "rollout_queue.bin"
 # A resume that changes one of these cannot continue the same run.
 RESULT_KEYS = expand(
     "{data,algorithm,reward,critic,A.model,A.actor,A.rollout,trainer.total_training_steps,trainer.total_epochs}"
@@ -44,7 +45,11 @@ class State:
         return cls(FORMAT_VERSION, progress, roles, config.recorded(), versions())
 
     def write(self, folder: Path) -> None:
-        (folder / STATE_FILE).write_text(json.dumps(asdict(self), indent=2) + "\n")
+        stored = asdict(self)
+        queue = stored["progress"].pop("queue")
+        if queue is not None:
+            (folder / QUEUE_FILE).write_bytes(queue)
+        (folder / STATE_FILE).write_text(json.dumps(stored, indent=2) + "\n")
 
     @classmethod
     def read(cls, folder: Path) -> "State":
@@ -57,6 +62,8 @@ class State:
                     f"{path} has format {stored['format_version']}, and this release reads up to {FORMAT_VERSION}. "
                     "Upgrade verl_like."
                 )
+            if (folder / QUEUE_FILE).exists():
+                stored["progress"]["queue"] = (folder / QUEUE_FILE).read_bytes()
             return TypeAdapter(cls).validate_python(stored)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged: {' '.join(str(error).split())[:200]}") from None
