@@ -262,6 +262,10 @@ class RolloutConfig(SamplingConfig, LogProbConfig):
     """Compare engine and trainer log-probs on every response, not on a sample."""
     max_log_prob_gap: Positive = 0.2
     """Raise an alarm when engine and trainer log-probs differ by more than this on average."""
+    nnodes: Whole = 0
+    """Nodes of the pool that generates, with `separate_async`."""
+    n_gpus_per_node: Count | None = None
+    """Ranks on each of them. Unset: as many as the trainer has."""
     tensor_model_parallel_size: Count = 1
     """Devices per vLLM engine."""
     gpu_memory_utilization: Share | None = None
