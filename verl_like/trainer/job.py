@@ -30,6 +30,9 @@ class Trainer(Protocol):
     def step(self, progress: Progress, timed: Timings) -> tuple[Progress, dict[str, float]]:
         """It may raise `Abandoned`, but only while no weight has changed."""
 
+    def queue_state(self, progress: Progress) -> bytes | None:
+        """The responses that were started and are not trained at `progress`, for a checkpoint."""
+
     def validate(self, step: int, tracker: Tracker) -> dict[str, float]: ...
 
 

@@ -112,6 +112,9 @@ class PpoTrainer:
     def updates(self, progress: Progress, timed: Timings) -> Updates:
         return Updates(self.config, self.plan, self.job.shapes, progress, self.job.total_steps, timed)
 
+    def queue_state(self, progress: Progress) -> bytes | None:
+        return None
+
     def validate(self, step: int, tracker: Tracker) -> dict[str, float]:
         assert self.job.val is not None
         return validate(self.config, self.sampler, self.job.val, self.job.tokenizer, step, tracker)

@@ -96,6 +96,9 @@ class SftTrainer:
         after = replace(progress, step=progress.step + 1, position=position, skipped_updates=updates.skipped_in_a_row)
         return after, metrics | {name: value for name, value in found.items() if name.startswith("perf/")}
 
+    def queue_state(self, progress: Progress) -> None:
+        """Nothing is generated."""
+
     def validate(self, step: int, tracker: Tracker) -> dict[str, float]:
         """The mean over all trained tokens of the set."""
         data, size = self.job.val, self.job.config.data.val_batch_size or VALIDATED_AT_ONCE
