@@ -17,22 +17,30 @@ from verl_like.trainer.updates import Updates
 
 
 class ActorUpdates:
-    """Building this does all that needs the old policy. `run` changes the weights."""
+    """`prepare` does all that needs the old policy. `run` changes the weights."""
 
-    def __init__(self, config: Config, actor: WorkerGroup, batch: Batch, old: OldPolicy, step: int) -> None:
-        self._config, self._actor, self._old, self._seed = config, actor, old, (config.data.order_seed, step)
+    def __init__(self, config: Config, actor: WorkerGroup, old: OldPolicy, step: int) -> None:
+        self._config = config
+        self._actor = actor
+        self._old = old
+        self._seed = (config.data.order_seed, step)
+        self._is_due = step >= config.trainer.critic_warmup
         correction = config.algorithm.rollout_correction
         # Both look at the whole mini-batch under the present policy, which takes a forward pass of its own.
         self._selects = config.actor.policy_loss.loss_mode in SELECTING
         self._corrects = correction.bypass_mode and (correction.weighs or correction.rejects)
-        is_due = step >= config.trainer.critic_warmup
-        found = list(mini_batches(batch, config.actor, self._seed)) if is_due else []
-        if not (self._corrects or needs_zero_advantages(config.actor)):
-            found = [without_zero_advantages(mini) for mini in found]
-        self._mini_batches = old.attach(found)
+        self._mini_batches: list[Batch] = []
         self._corrections: list[dict[str, float]] = []
-        # Whether rollout correction left nothing. In bypass mode, each mini-batch may still show otherwise.
-        self.all_rejected = correction.on and is_due and (self._corrects or not has_weight(batch))
+        self.all_rejected = False  # whether rollout correction left nothing
+
+    def prepare(self, batch: Batch) -> None:
+        cut = list(mini_batches(batch, self._config.actor, self._seed)) if self._is_due else []
+        if not (self._corrects or needs_zero_advantages(self._config.actor)):
+            cut = [without_zero_advantages(mini) for mini in cut]
+        self._mini_batches = self._old.attach(cut)
+        if self._is_due and self._config.algorithm.rollout_correction.on:
+            # In bypass mode, each mini-batch may still show otherwise.
+            self.all_rejected = self._corrects or not has_weight(batch)
 
     def run(self, updates: Updates) -> dict[str, float]:
         if outputs := updates.run("actor", self._actor, self._prepared()):

@@ -1,0 +1,119 @@
+"""A step's scored responses as a batch, and the columns that its updates need."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from verl_like.algorithms.advantages import token_rewards, with_advantages
+from verl_like.algorithms.correction import corrected
+from verl_like.algorithms.kl import kl_penalty, next_kl_coefficient
+from verl_like.algorithms.mini_batches import resampled
+from verl_like.batch import Batch
+from verl_like.checkpoints.progress import Progress
+from verl_like.config import Config
+from verl_like.errors import RunError
+from verl_like.results import metrics
+from verl_like.sampling.samples import Sample, batch_of
+from verl_like.tracking.timings import Timings
+from verl_like.trainer.old_policy import OldPolicy
+from verl_like.trainer.roles import Roles
+
+log = logging.getLogger(__name__)
+
+
+class Experience:
+    """Each `add_` method gives `batch` further columns. None of them changes a weight."""
+
+    def __init__(self, config: Config, roles: Roles, batch: Batch, step: int, timed: Timings) -> None:
+        self._config = config
+        self._roles = roles
+        self._timed = timed
+        self.step = step
+        self.batch = batch
+        self.old_policy = OldPolicy(roles.actor, batch, timed, config.algorithm.rollout_correction.bypass_mode)
+        self.metrics: dict[str, float] = {}
+
+    @classmethod
+    def of(cls, config: Config, roles: Roles, samples: Sequence[Sample], step: int, timed: Timings) -> "Experience":
+        extras = dict.fromkeys(name for sample in samples for name in metrics.numeric(sample.outcome.extras))
+        batch = batch_of(samples, list(extras))
+        if not batch.mask.any():
+            log.warning("Step %d has no response with a score and a token, so nothing is updated.", step)
+        if config.algorithm.rollout_correction.on and batch.rollout_log_probs[batch.mask].isnan().any():
+            raise RunError(
+                "Rollout correction needs the engine's log-probs; an agent loop must return response_logprobs."
+            )
+        return cls(config, roles, batch, step, timed)
+
+    @property
+    def seed(self) -> tuple[int, int]:
+        """Of this step's draws on the driver."""
+        return self._config.data.order_seed, self.step
+
+    def add_greedy_scores(self, per_group: Sequence[float]) -> None:
+        """ReMax's baseline."""
+        scores = torch.tensor(per_group, dtype=torch.float64)
+        self.batch = self.batch.with_samples(greedy_scores=scores[self.batch.groups])
+
+    def add_reference_log_probs(self) -> None:
+        if not self._config.uses_reference:
+            return
+        with self._timed("ref"):
+            if self._roles.reference:
+                output = self._roles.reference.log_probs(self.batch)
+            else:
+                output = self._roles.actor.base_log_probs(self.batch)
+            self.batch = self.batch.with_tokens(ref_log_probs=output.tokens["log_probs"])
+
+    def add_values(self) -> None:
+        if not self._roles.critic:
+            return
+        with self._timed("values"):
+            output = self._roles.critic.values(self.batch)
+            self.batch = self.batch.with_tokens(values=output.tokens["values"])
+
+    def add_rewards(self, progress: Progress) -> Progress:
+        """The scores, less any KL penalty. Returns `progress` with the penalty's next coefficient."""
+        algorithm = self._config.algorithm
+        rewards = token_rewards(self.batch)
+        if not algorithm.use_kl_in_reward:
+            self.batch = self.batch.with_tokens(rewards=rewards)
+            return progress
+
+        coefficient = algorithm.kl_ctrl.kl_coef
+        if algorithm.kl_ctrl.type == "adaptive" and progress.kl_coefficient is not None:
+            coefficient = progress.kl_coefficient
+        with_old = self.batch.with_tokens(old_log_probs=self.old_policy.log_probs())
+        kl, mean_kl = kl_penalty(with_old, algorithm.kl_penalty)
+        self.batch = self.batch.with_tokens(rewards=rewards - coefficient * kl)
+        self.metrics["actor/reward_kl_penalty"] = mean_kl
+        self.metrics["actor/reward_kl_penalty_coeff"] = coefficient
+
+        responses = int(self.batch.policy_lengths.count_nonzero())
+        next_coefficient = next_kl_coefficient(coefficient, mean_kl, responses, algorithm.kl_ctrl)
+        return replace(progress, kl_coefficient=next_coefficient)
+
+    def add_rollout_correction(self) -> None:
+        """In bypass mode, each mini-batch is corrected just before its update instead."""
+        correction = self._config.algorithm.rollout_correction
+        if correction.on and not correction.bypass_mode:
+            self.batch, correction_metrics = corrected(self.batch, self.old_policy.log_probs(), correction)
+            self.metrics |= correction_metrics
+
+    def add_advantages(self) -> None:
+        if self._config.actor.calculate_sum_pi_squared:
+            self.batch = self.batch.with_tokens(
+                old_log_probs=self.old_policy.log_probs(),
+                sum_pi_squared=self.old_policy.column("sum_pi_squared"),
+            )
+        with self._timed("adv"):
+            self.batch = with_advantages(self.batch, self._config.algorithm)
+
+    def to_train_on(self) -> Batch:
+        algorithm = self._config.algorithm
+        if not algorithm.use_pf_ppo:
+            return self.batch
+        with self._timed("adv"):
+            return resampled(self.batch, algorithm.pf_ppo, self.seed)
