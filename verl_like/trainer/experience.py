@@ -15,7 +15,8 @@ from verl_like.checkpoints.progress import Progress
 from verl_like.config import Config
 from verl_like.errors import RunError
 from verl_like.results import metrics
-from verl_like.sampling.samples import Sample, batch_of
+from verl_like.sampling.batches import batch_of
+from verl_like.sampling.samples import Sample
 from verl_like.tracking.timings import Timings
 from verl_like.trainer.old_policy import OldPolicy
 from verl_like.trainer.roles import Roles
