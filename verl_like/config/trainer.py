@@ -2,6 +2,7 @@
 
 from typing import Annotated, Literal
 
+from verl_like.config.modes import ModeConfig
 from verl_like.config.section import Count, Listed, Names, Positive, Section, Whole
 
 Logger = Literal["console", "wandb", "tensorboard", "file", "mlflow", "swanlab", "clearml", "trackio"]
@@ -70,6 +71,7 @@ class TrainerConfig(Section):
     """GiB per GPU to plan for. Unset: what the GPUs have."""
     host_memory_gb: Positive | None = None
     """GiB of host memory per node to plan for. Unset: what the nodes have."""
+    v1: ModeConfig = ModeConfig()
 
     @property
     def folder(self) -> str:

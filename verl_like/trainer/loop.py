@@ -2,8 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from verl_like.checkpoints.saving import Checkpoints
@@ -30,6 +30,8 @@ class Loop:
     tracker: Tracker
     job: Job
     progress: Progress
+    on_step: Callable[[int, dict[str, float]], bool] | None = None  # True ends the run early
+    _ended_early: bool = field(default=False, init=False)
 
     def run(self) -> None:
         """To the last step, or until the pool is asked to stop."""
@@ -37,14 +39,14 @@ class Loop:
         try:
             if settings.val_before_train or settings.val_only:
                 self.pool.stage = "the first validation"
-                self.tracker.log(first, self.trainer.validate(first, self.tracker))
-            while not self._finished():
+                self._log(first, self.trainer.validate(first, self.tracker))
+            while not self._finished() and not self._ended_early:
                 self.pool.check_stop()
                 self._step()
         except Abandoned:
             log.warning("SIGTERM: stopping after step %d.", self.progress.step)
-            if self.checkpoints.saves and self.progress.step > first:
-                self._save()
+        if self.checkpoints.saves and self.progress.step > first:
+            self._save()
         self.checkpoints.wait()
 
     def _step(self) -> None:
@@ -62,7 +64,12 @@ class Loop:
         memory = self.devices.memory()
         metrics |= {f"perf/{name}": max(rank[name] for rank in memory) for name in memory[0]}
         metrics |= {"training/global_step": step, "training/epoch": self.progress.position.epoch} | timed.metrics()
-        self.tracker.log(step, metrics | of_speed(metrics, self.pool.size))
+        self._log(step, metrics | of_speed(metrics, self.pool.size))
+
+    def _log(self, step: int, metrics: dict[str, float]) -> None:
+        self.tracker.log(step, metrics)
+        if self.on_step and self.on_step(step, metrics):
+            self._ended_early = True
 
     def _due(self, every: int) -> bool:
         return every > 0 and (self.progress.step % every == 0 or self._finished())
@@ -72,7 +79,8 @@ class Loop:
         return self.progress.step >= self.job.total_steps or (last is not None and self.progress.position >= last)
 
     def _save(self) -> None:
-        self.checkpoints.save(self.trainer.learners, self.progress, self.plan.background_saves)
+        progress = replace(self.progress, queue=self.trainer.queue_state(self.progress))
+        self.checkpoints.save(self.trainer.learners, progress, self.plan.background_saves)
 
     @contextlib.contextmanager
     def _profiled(self, step: int) -> Iterator[None]:
