@@ -1,6 +1,7 @@
 """Text to token ids and back, the same way for the engine and the trainer."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from verl_like.errors import InputError
 
 Messages = list[dict[str, Any]]
 MARK = "\ue000"  # stands for a turn's text while a template is examined; a private character, which no text has
+BREAK = "\ufdd0"  # no token reaches across it, and it has no token itself; Unicode reserves it for such uses
 
 
 class Tokenizer:
@@ -80,13 +82,37 @@ class Tokenizer:
         return set(self.backend.added_tokens_decoder)
 
     def after_turn(self, replies: Messages) -> list[int]:
-        """What follows the model's stop token: the template's glue, the replies, and the next turn's start."""
+        """What follows the model's stop token: the template's glue, the replies as text, and the next turn's start."""
+        replies = [reply | {"content": self.as_text(reply["content"])} for reply in replies]
         chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}, *replies]
         _, mark, rest = self.render(chat).partition(MARK)
         if not mark or rest.count(MARK) < sum(reply["content"] == MARK for reply in replies):
             raise InputError(f"The chat template cannot show a {replies[0]['role']} message after a turn of the model.")
         rest = rest.removeprefix(self.terminator(rest)).encode(errors="replace").decode()
-        return self.backend(rest, add_special_tokens=False, verbose=False)["input_ids"]
+        return self.encode([rest], [True])[0]
+
+    def as_text(self, untrusted: str) -> str:
+        """A form of the text in which `encode` finds no control token, also after it has gone through `render`."""
+        while self._control_tokens.search(untrusted):
+            untrusted = self._control_tokens.sub(lambda token: token[0][0] + BREAK + token[0][1:], untrusted)
+        return untrusted
+
+    @cached_property
+    def _control_tokens(self) -> re.Pattern[str]:
+        """The special tokens, and the other added tokens that the template writes, such as `</tool_response>`."""
+        template = str(self.backend.chat_template)
+        added = self.backend.added_tokens_decoder.values()
+        tokens = [token.content for token in added if token.special or token.content in template]
+        tokens = [token for token in tokens if len(token.strip()) > 1]
+        return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+    def _encode_pieces(self, text: str) -> list[int]:
+        first, *others = text.split(BREAK)
+        ids = self.backend.encode(first, add_special_tokens=False, verbose=False)
+        anchor = self.backend.encode("\n", add_special_tokens=False)  # some tokenizers put a space before any text
+        for piece in others:
+            ids += self.backend.encode("\n" + piece, add_special_tokens=False, verbose=False)[len(anchor) :]
+        return ids
 
     def image_tokens(self, image: Any) -> list[int]:
         """What an image's placeholder grows to. Only its size matters, and processing it can take half a second."""
@@ -101,7 +127,8 @@ class Tokenizer:
         encoded = self.backend(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
         bos = self.backend.bos_token_id
         start = [bos] if self.backend("a")["input_ids"][0] == bos else []
-        rows = zip(encoded["input_ids"], templated, strict=True)
+        whole = zip(texts, encoded["input_ids"], strict=True)
+        rows = zip([self._encode_pieces(text) if BREAK in text else ids for text, ids in whole], templated, strict=True)
         return [ids if chat or ids[:1] == start else start + ids for ids, chat in rows]
 
     def decode(self, ids: Sequence[int], special_tokens: bool = False) -> str:
