@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from verl_like.config.data import DataConfig
+from verl_like.data.digest import RowDigest
 from verl_like.data.files import Record
 from verl_like.data.order import subset
 from verl_like.data.store import RowStore
@@ -23,6 +24,7 @@ class Rows(Generic[Row]):
         self._config, self._tokenizer, self._split, self.key = config, tokenizer, split, f"data.{split}_files"
         self._limit, self._limit_key = getattr(config, limit_key), limit_key
         self._store: RowStore[Row] = RowStore()
+        self._digest = RowDigest()
         self._dropped = self.longest = self.most_images = 0
 
     def __len__(self) -> int:
@@ -54,6 +56,7 @@ class Rows(Generic[Row]):
 
     def _keep(self, row: Row, record: Record, length: int, images: int) -> None:
         self._store.append(row, record)
+        self._digest.add(record.columns)
         self.longest, self.most_images = max(self.longest, length), max(self.most_images, images)
 
     def _close(self) -> None:
@@ -62,6 +65,7 @@ class Rows(Generic[Row]):
             log.info("%s: dropped %d rows of over %d tokens.", self.key, self._dropped, self._limit)
         most = config.train_max_samples if train else config.val_max_samples
         self._used = subset(len(self._store), most, config.order_seed, config.shuffle)
+        self.digest = self._digest.of_subset(self._used)
         if not len(self):
             reason = f" within data.{self._limit_key}={self._limit}" if self._dropped else ""
             files = config.train_files if train else config.val_files
