@@ -11,14 +11,29 @@ from verl_like.planning.planner import make_plan
 
 def qwen(layers, hidden, intermediate, heads, kv_heads, tied):
     block = hidden * (2 * hidden + 2 * kv_heads * hidden // heads + 3 * intermediate)
-    root, sizes = 152064 * hidden * (2 - tied), (layers, hidden, intermediate, heads, kv_heads, hidden // heads)
-    return ModelShape(layers * block + root, block, root, layers * block, *sizes, 151665, 152064, False)
+    root = 152064 * hidden * (1 if tied else 2)
+    return ModelShape(
+        parameters=layers * block + root,
+        block_parameters=block,
+        root_parameters=root,
+        active_parameters=layers * block,
+        layers=layers,
+        hidden=hidden,
+        intermediate=intermediate,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=hidden // heads,
+        vocabulary=151665,
+        logits=152064,
+        has_experts=False,
+    )
 
 
 SHAPES = {
     "1.5B": qwen(28, 1536, 8960, 12, 2, True),
     "7B": qwen(28, 3584, 18944, 28, 4, False),
     "32B": qwen(64, 5120, 27648, 40, 8, False),
+    "72B": qwen(80, 8192, 29568, 64, 8, False),
 }
 
 
@@ -31,15 +46,13 @@ def plan(model, gib=80, gpus=1, response=1024, host=2048, **changes):
 
 
 def test_with_room_nothing_is_recomputed_offloaded_or_put_to_sleep():
-    found = plan("1.5B", 140)
-    actor = found.models["actor"]
-    assert (actor.recomputed_layers, actor.offload_optimizer, actor.keep_gathered, found.engine.sleep) == (
-        0,
-        False,
-        True,
-        False,
-    )
-    assert not [note for note in found.notes if note.startswith("Slow")]
+    planned = plan("1.5B", 140)
+    actor = planned.models["actor"]
+    assert actor.recomputed_layers == 0
+    assert actor.keep_gathered
+    assert not actor.offload_optimizer
+    assert not planned.engine.sleep
+    assert not [note for note in planned.notes if note.startswith("Slow")]
 
 
 @pytest.mark.parametrize("gib", [40, 60, 80, 140])
@@ -47,10 +60,10 @@ def test_with_room_nothing_is_recomputed_offloaded_or_put_to_sleep():
     ("model", "gpus", "response"), [("1.5B", 1, 1024), ("1.5B", 1, 32256), ("7B", 8, 8192), ("32B", 64, 8192)]
 )
 def test_a_plan_fits_and_holds_the_longest_sequence(model, gpus, response, gib):
-    found = plan(model, gib, gpus, response, **{"A.rollout.tensor_model_parallel_size": 8 if model == "32B" else 1})
+    planned = plan(model, gib, gpus, response, **{"A.rollout.tensor_model_parallel_size": 8 if model == "32B" else 1})
     shape = SHAPES[model]
-    actor = found.models["actor"]
-    engine = found.engine
+    actor = planned.models["actor"]
+    engine = planned.engine
     longest = 512 + response
 
     # What the plan's choices must hold at the least, counted here without the planner's estimates.
@@ -96,7 +109,7 @@ def test_what_cannot_fit_is_refused_with_the_numbers():
     ],
 )
 def test_a_costly_setting_is_obeyed_and_gets_one_line(key, value):
-    found = plan("1.5B", 140, **{key: value})
-    assert len([note for note in found.notes if note.startswith("Slow")]) == 1
+    planned = plan("1.5B", 140, **{key: value})
+    assert len([note for note in planned.notes if note.startswith("Slow")]) == 1
     free = plan("1.5B", 140)
-    assert (found.models, found.engine) != (free.models, free.engine)
+    assert (planned.models, planned.engine) != (free.models, free.engine)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from verl_like.planning.plan import GIB, Limits, ModelPlan, Plan
+from verl_like.planning.plan import GIB, EnginePlan, Hardware, Limits, ModelPlan, Plan
 
 OUT_OF_MEMORY_ADVICE = (
     "Have the planner leave more room with a lower trainer.device_memory_gb; or lower the phase's own limit: "
@@ -12,28 +12,32 @@ OUT_OF_MEMORY_ADVICE = (
 
 
 def describe(plan: Plan) -> Iterator[str]:
-    hardware, actor = plan.hardware, plan.models["actor"]
-    yield (
-        f"Placement: {hardware.nodes} node(s) x {hardware.ranks_per_node} {hardware.name} "
-        f"({hardware.device_bytes / GIB:.1f} GiB each), every role on every device."
-    )
+    yield f"Placement: {_placement(plan)}."
+    actor = plan.models["actor"]
     yield (
         f"Precision: {actor.master_dtype} master weights, {actor.dtype} compute; "
         "float32 reductions, rotary tables and log-softmax."
     )
     for role, model in plan.models.items():
         yield f"{role.capitalize()}: {', '.join(_model(model))}."
-    if engine := plan.engine:
-        yield (
-            f"Rollout: {engine.name} in {engine.quantization or engine.dtype}, "
-            f"tensor parallelism {engine.tensor_parallel}, up to "
-            f"{engine.max_requests} responses at once, a cache of {engine.cache_tokens} tokens "
-            f"({engine.cache_bytes / GIB:.1f} GiB), {'asleep' if engine.sleep else 'resident'} during training."
-        )
+    if plan.engine:
+        yield f"Rollout: {', '.join(_engine(plan.engine, has_own_pool=plan.engine_pool is not None))}."
     peaks = ", ".join(f"{phase} {peak / GIB:.1f}" for phase, peak in plan.peaks.items())
-    host = f"{plan.host_bytes / GIB:.1f} of {hardware.host_bytes / GIB:.0f}"
+    host = f"{plan.host_bytes / GIB:.1f} of {plan.hardware.host_bytes / GIB:.0f}"
     yield f"Estimated peak GiB per device: {peaks}; host per node {host}."
     yield from plan.notes
+
+
+def _placement(plan: Plan) -> str:
+    if plan.engine is None or plan.engine_pool is None:
+        return f"{_pool(plan.hardware)}, every role on every device"
+    engines = plan.engine_ranks // plan.engine.tensor_parallel
+    return f"{_pool(plan.hardware)} to train, and {_pool(plan.engine_pool)} to generate, as {engines} engine(s)"
+
+
+def _pool(hardware: Hardware) -> str:
+    memory = f"{hardware.device_bytes / GIB:.1f} GiB each"
+    return f"{hardware.nodes} node(s) x {hardware.ranks_per_node} {hardware.name} ({memory})"
 
 
 def _model(plan: ModelPlan) -> Iterator[str]:
@@ -45,15 +49,33 @@ def _model(plan: ModelPlan) -> Iterator[str]:
         yield f"{plan.recomputed_layers} layers recomputed"
         yield f"gradients reduced once per {'mini' if plan.keep_gathered else 'micro'}-batch"
     yield f"forward passes of {_limits(plan.inference)}"
-    flags = {
-        "weights offloaded between phases": plan.offload_weights,
-        "optimizer offloaded between phases": plan.offload_optimizer,
-        "state kept on the host": plan.compute_from_host,
-        "activations offloaded": plan.offload_activations,
-        "compiled": plan.compile,
-    }
-    yield from (text for text, on in flags.items() if on)
+    if plan.offload_weights:
+        yield "weights offloaded between phases"
+    if plan.offload_optimizer:
+        yield "optimizer offloaded between phases"
+    if plan.compute_from_host:
+        yield "state kept on the host"
+    if plan.offload_activations:
+        yield "activations offloaded"
+    if plan.compile:
+        yield "compiled"
+
+
+def _engine(plan: EnginePlan, has_own_pool: bool) -> Iterator[str]:
+    yield f"{plan.name} in {plan.quantization or plan.dtype}"
+    yield f"tensor parallelism {plan.tensor_parallel}"
+    yield f"up to {plan.max_requests} responses at once"
+    yield f"a cache of {plan.cache_tokens} tokens ({plan.cache_bytes / GIB:.1f} GiB)"
+    yield f"room for {plan.responses_in_flight} responses of half the length limit"
+    if has_own_pool:
+        yield "on devices of its own"
+    elif plan.sleep:
+        yield "asleep during training"
+    else:
+        yield "resident during training"
 
 
 def _limits(limits: Limits) -> str:
-    return f"{limits.tokens} tokens per device" + (f" or {limits.samples} responses" if limits.samples else "")
+    if limits.samples:
+        return f"{limits.tokens} tokens per device or {limits.samples} responses"
+    return f"{limits.tokens} tokens per device"

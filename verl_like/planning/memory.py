@@ -1,13 +1,22 @@
 """Estimates of what one rank holds, in bytes. docs/performance.md compares them with measured peaks."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from verl_like.planning.plan import GIB, EnginePlan, ModelPlan, ModelShape
+from verl_like.planning.plan import GIB, EnginePlan, Hardware, ModelPlan, ModelShape
 
 BYTES = {"bfloat16": 2, "float32": 4}
 HEAD_CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**24}
 PAGE_TOKENS = {"cuda": 64, "cpu": 16}
+
+
+def usable_bytes(hardware: Hardware, communicates: bool) -> float:
+    """The rest of a device goes to fragmentation, the CUDA context and communication buffers."""
+    usable = 0.96 * hardware.device_bytes
+    if hardware.device == "cuda":
+        usable -= (2.5 if communicates else 1.5) * GIB
+    return usable
 
 
 @dataclass(frozen=True)
@@ -16,22 +25,28 @@ class ModelMemory:
     plan: ModelPlan
     device: str
 
+    def with_plan(self, **changes: Any) -> "ModelMemory":
+        return replace(self, plan=replace(self.plan, **changes))
+
     @property
     def trained(self) -> bool:
         return self.plan.trained
 
     @property
-    def learnt(self) -> int:
-        """Parameters."""
-        return (self.shape.parameters - self.shape.frozen_parameters) * self.trained
+    def trained_parameters(self) -> int:
+        if not self.trained:
+            return 0
+        return self.shape.parameters - self.shape.frozen_parameters
 
     @property
     def gradients(self) -> float:
-        return self.learnt * BYTES[self.plan.master_dtype] / self.plan.shard_size
+        return self.trained_parameters * BYTES[self.plan.master_dtype] / self.plan.shard_size
 
     @property
     def weights(self) -> float:
-        return self.gradients + (self.shape.parameters - self.learnt) * self._width / self.plan.shard_size
+        """Trained weights take as much as their gradients. Frozen ones are kept in the compute type."""
+        frozen_parameters = self.shape.parameters - self.trained_parameters
+        return self.gradients + frozen_parameters * self._value_bytes / self.plan.shard_size
 
     @property
     def optimizer(self) -> float:
@@ -42,104 +57,148 @@ class ModelMemory:
         """On the device while another role works."""
         if self.plan.compute_from_host:
             return 0
-        return self.weights * (not self.plan.offload_weights) + self.optimizer * (not self.plan.offload_optimizer)
+        if self.plan.offload_weights:
+            return self._resident_optimizer
+        return self.weights + self._resident_optimizer
 
     @property
     def host(self) -> float:
-        gradients = self.gradients * self.plan.compute_from_host
-        return self.weights + self.optimizer - self.idle + gradients + self.offloaded_activations
-
-    @property
-    def offloaded_activations(self) -> float:
-        per_token = self.shape.layers * self.shape.hidden * self._width
-        return self.plan.offload_activations * self.plan.training.tokens * per_token
+        total = self.weights + self.optimizer - self.idle
+        if self.plan.compute_from_host:
+            total += self.gradients
+        if self.plan.offload_activations:
+            total += self.plan.training.tokens * self.shape.layers * self._hidden_state
+        return total
 
     @property
     def layer_activations(self) -> int:
         """What one block saves for the backward pass, per token. Compiled blocks recompute their cheap parts."""
         shape = self.shape
         attention = 2 * shape.heads * shape.head_dim + 4 * shape.kv_heads * shape.head_dim
-        widths = 4 * shape.hidden + attention + 3 * shape.intermediate
+        values = 4 * shape.hidden + attention + 3 * shape.intermediate
         if not self.plan.compile:
-            widths += 6 * shape.hidden + shape.intermediate
+            values += 6 * shape.hidden + shape.intermediate
         if shape.has_experts:
-            widths += 2 * shape.intermediate + 16 * shape.hidden  # the tokens, copied for each of their experts
-        return widths * self._width
+            values += 2 * shape.intermediate + 16 * shape.hidden  # the tokens, copied for each of their experts
+        return values * self._value_bytes
 
     @property
     def key_cost(self) -> float:
-        return 2 * self.shape.kv_heads * self.shape.head_dim * self._width / self.layer_activations
+        keys_and_values = 2 * self.shape.kv_heads * self.shape.head_dim * self._value_bytes
+        return keys_and_values / self.layer_activations
 
     def training(self, tokens: int) -> float:
-        shape, plan = self.shape, self.plan
-        state = 0 if plan.compute_from_host else self.weights + self.gradients + self.optimizer
-        if plan.keep_gathered:  # full fp32 gradients; on one rank they take the place of the shards'
-            state += 4 * self.learnt - self.gradients * (plan.shard_size == 1)
-        inputs = plan.recomputed_layers * shape.hidden * self._width * (not plan.offload_activations)
-        kept = shape.layers - plan.recomputed_layers + (2 if plan.recomputed_layers else 0.7)
-        activations = tokens * (inputs + kept * self.layer_activations + 6 * shape.hidden * self._width)
-        activations += plan.keep_logits * tokens * shape.vocabulary * self._width
-        head = self._head + shape.logits * shape.hidden * (4 + self._width)
-        block_reduction = shape.block_parameters * (self._width + 8)
-        root_reduction = shape.root_parameters * (self._width + 4 + 4 / plan.shard_size)
-        return state + self._gathered + block_reduction + max(activations + head, root_reduction)
+        """The peak of an update with micro-batches of this many tokens."""
+        shape = self.shape
+        head_gradient = shape.logits * shape.hidden * (4 + self._value_bytes)
+        backward_pass = self._activations(tokens) + (self._head_chunk + head_gradient)
+        block_reduction = shape.block_parameters * (self._value_bytes + 8)
+        root_reduction = shape.root_parameters * (self._value_bytes + 4 + 4 / self.plan.shard_size)
+        # The root's gradients are reduced last, when the activations are gone.
+        return self._training_state + self._gathered + block_reduction + max(backward_pass, root_reduction)
 
     def inference(self, tokens: int) -> float:
-        state = 0 if self.plan.compute_from_host else self.weights + self.optimizer * (not self.plan.offload_optimizer)
-        return state + self._gathered + self._head + 1.2 * tokens * self.layer_activations
+        """The peak of a pass without gradients over this many tokens."""
+        state = 0 if self.plan.compute_from_host else self.weights + self._resident_optimizer
+        return state + self._gathered + self._head_chunk + 1.2 * tokens * self.layer_activations
+
+    def _activations(self, tokens: int) -> float:
+        plan = self.plan
+        recomputed_inputs = 0 if plan.offload_activations else plan.recomputed_layers * self._hidden_state
+        working_layers = 2 if plan.recomputed_layers else 0.7  # what the backward pass of one block needs
+        kept_layers = self.shape.layers - plan.recomputed_layers + working_layers
+        total = tokens * (recomputed_inputs + kept_layers * self.layer_activations + 6 * self._hidden_state)
+        if plan.keep_logits:
+            total += tokens * self.shape.vocabulary * self._value_bytes
+        return total
 
     @property
-    def _width(self) -> int:
+    def _training_state(self) -> float:
+        state = 0 if self.plan.compute_from_host else self.weights + self.gradients + self.optimizer
+        if self.plan.keep_gathered:
+            state += 4 * self.trained_parameters  # whole gradients, in float32
+            if self.plan.shard_size == 1:  # they take the place of the shards' gradients
+                state -= self.gradients
+        return state
+
+    @property
+    def _resident_optimizer(self) -> float:
+        return 0 if self.plan.offload_optimizer else self.optimizer
+
+    @property
+    def _value_bytes(self) -> int:
         return BYTES[self.plan.dtype]
 
     @property
-    def _gathered(self) -> float:
-        shape = self.shape
-        count = shape.parameters if self.plan.keep_gathered else shape.root_parameters + 3 * shape.block_parameters
-        return count * self._width
+    def _hidden_state(self) -> int:
+        """Of one token."""
+        return self.shape.hidden * self._value_bytes
 
     @property
-    def _head(self) -> int:
-        return HEAD_CHUNK_LOGITS[self.device] * (2 * self._width if self.device == "cuda" else 20)
+    def _gathered(self) -> float:
+        if self.plan.keep_gathered:
+            return self.shape.parameters * self._value_bytes
+        return (self.shape.root_parameters + 3 * self.shape.block_parameters) * self._value_bytes
+
+    @property
+    def _head_chunk(self) -> int:
+        bytes_per_logit = 2 * self._value_bytes if self.device == "cuda" else 20
+        return HEAD_CHUNK_LOGITS[self.device] * bytes_per_logit
 
 
 @dataclass(frozen=True)
 class EngineMemory:
     shape: ModelShape
     plan: EnginePlan
-    device: str
+
+    def with_plan(self, **changes: Any) -> "EngineMemory":
+        return replace(self, plan=replace(self.plan, **changes))
 
     @property
     def weights(self) -> float:
-        width, blocks = BYTES[self.plan.dtype], self.shape.parameters - self.shape.root_parameters
-        total = self.shape.root_parameters * width + blocks * (1 if self.plan.quantization else width)
+        block_parameters = self.shape.parameters - self.shape.root_parameters
+        bytes_per_block_parameter = 1 if self.plan.quantization else self._value_bytes
+        total = self.shape.root_parameters * self._value_bytes + block_parameters * bytes_per_block_parameter
         return total / self.plan.tensor_parallel
 
     @property
     def per_cached_token(self) -> int:
         kv_heads = math.ceil(self.shape.kv_heads / self.plan.tensor_parallel)
-        return 2 * self.shape.layers * kv_heads * self.shape.head_dim * BYTES[self.plan.dtype]
+        return 2 * self.shape.layers * kv_heads * self.shape.head_dim * self._value_bytes
+
+    @property
+    def per_row(self) -> int:
+        """What sampling needs for each response that is decoded at once."""
+        return self.shape.logits * 18
 
     @property
     def graphs(self) -> float:
-        """Held by CUDA graphs; vLLM keeps it even while asleep."""
-        logits = self.plan.max_requests * self.shape.vocabulary * 6 * (self.plan.name == "native")
-        return self.plan.graphs * (GIB / 2 + logits)
+        """Held by CUDA graphs. The native engine's graphs also hold the logits of every row."""
+        if not self.plan.graphs:
+            return 0
+        if self.plan.name == "native":
+            return GIB / 2 + self.plan.max_requests * self.shape.vocabulary * 6
+        return GIB / 2
 
     @property
     def workspace(self) -> float:
         shape = self.shape
-        prefill = self.plan.prefill_tokens * (8 * shape.hidden + 4 * shape.intermediate) * BYTES[self.plan.dtype]
-        sampling = self.plan.max_requests * shape.logits * 18
-        sync = 2 * max(shape.block_parameters, shape.logits * shape.hidden) * BYTES[self.plan.dtype]
-        return max(prefill + sampling, sync)
+        prefill = self.plan.prefill_tokens * (8 * shape.hidden + 4 * shape.intermediate) * self._value_bytes
+        sampling = self.plan.max_requests * self.per_row
+        weight_sync = 2 * max(shape.block_parameters, shape.logits * shape.hidden) * self._value_bytes
+        return max(prefill + sampling, weight_sync)
 
     @property
     def idle(self) -> float:
-        if self.plan.sleep:
-            return self.graphs * (self.plan.name == "vllm")
-        return self.weights + self.plan.cache_bytes + self.graphs
+        """On the device while another role works. vLLM keeps its graphs even while asleep."""
+        if not self.plan.sleep:
+            return self.weights + self.plan.cache_bytes + self.graphs
+        return self.graphs if self.plan.name == "vllm" else 0
 
     @property
     def generating(self) -> float:
         return self.weights + self.plan.cache_bytes + self.graphs + self.workspace
+
+    @property
+    def _value_bytes(self) -> int:
+        return BYTES[self.plan.dtype]

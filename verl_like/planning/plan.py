@@ -23,8 +23,10 @@ class ModelShape:
     frozen_parameters: int = 0  # under LoRA, or of a frozen image encoder
 
     def forward_flops(self, tokens: float, attended_pairs: float, scored: float) -> float:
+        blocks = tokens * self.active_parameters
         attention = attended_pairs * 2 * self.heads * self.head_dim * self.layers
-        return 2 * (tokens * self.active_parameters + attention + scored * self.vocabulary * self.hidden)
+        head = scored * self.vocabulary * self.hidden
+        return 2 * (blocks + attention + head)
 
 
 @dataclass(frozen=True)
@@ -85,14 +87,20 @@ class EnginePlan:
     graphs: bool = False
     quantization: str | None = None
     most_images: int = 0  # in one prompt
+    responses_in_flight: int = 256  # that one engine's rows and cache hold, at half of their length limit on average
 
 
 @dataclass(frozen=True)
 class Plan:
-    hardware: Hardware
+    hardware: Hardware  # the trainer's
     models: dict[str, ModelPlan]  # actor; and reference, critic and reward model where they exist
     engine: EnginePlan | None
-    peaks: dict[str, int]  # estimated bytes per device, by phase
-    host_bytes: int  # estimated per node
+    peaks: dict[str, int]  # estimated bytes per device, by phase; generation's are on the engines' devices
+    host_bytes: int  # estimated per node of the trainer
     background_saves: bool
     notes: list[str] = field(default_factory=list)
+    engine_pool: Hardware | None = None  # None: the engines share the trainer's ranks
+
+    @property
+    def engine_ranks(self) -> int:
+        return (self.engine_pool or self.hardware).ranks

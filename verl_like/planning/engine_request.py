@@ -1,0 +1,168 @@
+"""What the settings ask of the engine, and the engine that a given amount of memory holds."""
+
+import math
+from dataclasses import dataclass, replace
+
+from verl_like.config import Config
+from verl_like.errors import InputError
+from verl_like.planning.memory import PAGE_TOKENS, EngineMemory
+from verl_like.planning.plan import EnginePlan, Hardware, ModelShape
+from verl_like.planning.settings import ROLES, compute_dtype, group_size
+
+ROLLOUT = f"{ROLES}.rollout"
+TENSOR_PARALLEL = f"{ROLLOUT}.tensor_model_parallel_size"
+FEWEST_ROWS = 256
+MOST_ROWS = {"cuda": 2048, "cpu": 256}
+PREFILL_TOKENS = {"cuda": 16384, "cpu": 2048}
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The limits of one sequence, in tokens."""
+
+    prompt: int
+    response: int
+    sharing_a_prompt: int  # responses whose prompt is cached once
+
+    def cache_at_full_length(self, responses: int) -> int:
+        prompts = math.ceil(responses / self.sharing_a_prompt)
+        return prompts * self.prompt + responses * (self.response + 128)  # with room for partly filled pages
+
+    def responses_at_half_length(self, cache_tokens: int, page_tokens: int) -> int:
+        """How many a cache holds. Each has a partly filled page at either end."""
+        per_response = self.prompt / self.sharing_a_prompt + self.response / 2 + page_tokens
+        return max(1, int(cache_tokens / per_response))
+
+
+@dataclass(frozen=True)
+class EngineRequest:
+    empty: EngineMemory  # the engine without its cache
+    hardware: Hardware  # of the ranks that generate
+    lengths: Lengths
+    most_cache_tokens: int  # more would never be used
+    memory_share: float | None  # of a GPU, for weights and cache
+
+    def with_cache(self, room: float, sleep: bool) -> EngineMemory:
+        """The engine with the largest useful cache within `room` bytes. It always holds the longest sequence."""
+        plan = self.empty.plan
+        if self.memory_share and self.hardware.device == "cuda":
+            room = min(room, self.memory_share * self.hardware.device_bytes - self.empty.weights)
+        tokens = min(self.most_cache_tokens, int(room / self.empty.per_cached_token))
+        tokens = max(tokens, plan.max_length + 512)
+        cached_responses = self.lengths.responses_at_half_length(tokens, PAGE_TOKENS[self.hardware.device])
+        return self.empty.with_plan(
+            sleep=sleep,
+            cache_tokens=tokens,
+            cache_bytes=tokens * self.empty.per_cached_token,
+            responses_in_flight=min(plan.max_requests, cached_responses),
+        )
+
+
+def own_pool(config: Config, trainer: Hardware) -> Hardware:
+    """The ranks that only generate. Their devices are of the trainer's kind."""
+    ranks_per_node = config.rollout.n_gpus_per_node or trainer.ranks_per_node
+    return replace(trainer, nodes=config.rollout.nnodes, ranks_per_node=ranks_per_node)
+
+
+def engine_request(
+    config: Config, hardware: Hardware, shape: ModelShape, longest: int, notes: list[str]
+) -> EngineRequest:
+    """Reads the settings for the ranks that generate, and adds a note for each one that it adjusts."""
+    rollout = config.rollout
+    tensor_parallel = group_size(TENSOR_PARALLEL, rollout.tensor_model_parallel_size, hardware.ranks, notes)
+    name = _engine_name(config, hardware, shape, tensor_parallel, notes)
+    if name == "native" and tensor_parallel > 1:
+        notes.append(f"No effect: {TENSOR_PARALLEL} (the native engine keeps one whole copy per device).")
+        tensor_parallel = 1
+    can_capture = hardware.device == "cuda" and (name == "vllm" or not shape.has_experts)
+    plan = EnginePlan(
+        name=name,
+        dtype=rollout.dtype or compute_dtype(config, hardware),
+        tensor_parallel=tensor_parallel,
+        max_length=min(rollout.max_model_len or longest, longest),
+        cache_tokens=0,
+        prefill_tokens=rollout.max_num_batched_tokens or PREFILL_TOKENS[hardware.device],
+        quantization=rollout.quantization,
+        graphs=can_capture and not rollout.enforce_eager,
+    )
+    _check(config, hardware, shape, plan)
+    empty = EngineMemory(shape, plan)
+
+    prompt = max(1, longest - config.data.max_response_length)
+    # A later turn of an episode no longer shares its prompt.
+    lengths = Lengths(prompt, plan.max_length - prompt, sharing_a_prompt=1 if rollout.runs_agents else rollout.n)
+    responses = _responses_per_engine(config, hardware, empty, lengths)
+    rows = rollout.max_num_seqs or min(max(responses, FEWEST_ROWS), MOST_ROWS[hardware.device])
+    most_cache_tokens = lengths.cache_at_full_length(min(rows, max(responses, 64)))
+    empty = empty.with_plan(max_requests=rows)
+    return EngineRequest(empty, hardware, lengths, most_cache_tokens, rollout.gpu_memory_utilization)
+
+
+def _responses_per_engine(config: Config, hardware: Hardware, engine: EngineMemory, lengths: Lengths) -> int:
+    """The most that an engine may be given at once."""
+    engines = hardware.ranks // engine.plan.tensor_parallel
+    of_one_step = math.ceil(config.prompts_per_round / engines) * config.rollout.n
+    mode = config.trainer.v1
+    if not mode.is_async:
+        return of_one_step
+
+    # The responses of several steps run side by side, as far as memory could hold their caches and their rows.
+    free = hardware.device_bytes - engine.weights
+    limits = [
+        lengths.responses_at_half_length(int(free / engine.per_cached_token), PAGE_TOKENS[hardware.device]),
+        int(free / 4 / engine.per_row),
+    ]
+    if mode.sampler.max_off_policy_threshold is not None:
+        limits.append(mode.sampler.max_off_policy_threshold * of_one_step)
+    if mode.warmup_batches is not None:
+        limits.append(math.ceil((1 + mode.warmup_batches) * of_one_step))
+    return min(limits)
+
+
+def _check(config: Config, hardware: Hardware, shape: ModelShape, plan: EnginePlan) -> None:
+    temperature = max(config.rollout.temperature, config.rollout.val_kwargs.temperature or 0)
+    if plan.name == "vllm" and temperature > 2:
+        raise InputError(f"vLLM takes no {ROLLOUT}.temperature above 2. Lower it, or use the native engine.")
+    size = plan.tensor_parallel
+    splits_or_copies_kv_heads = shape.kv_heads % size == 0 or size % shape.kv_heads == 0
+    if shape.heads % size or not splits_or_copies_kv_heads:
+        raise InputError(
+            f"{TENSOR_PARALLEL}={size} cannot split {shape.heads} heads and {shape.kv_heads} key-value heads."
+        )
+    if plan.quantization and (plan.name != "vllm" or hardware.device != "cuda"):
+        raise InputError(f"{ROLLOUT}.quantization={plan.quantization} needs vLLM on a GPU.")
+
+
+def _engine_name(config: Config, hardware: Hardware, shape: ModelShape, tensor_parallel: int, notes: list[str]) -> str:
+    wanted = config.rollout.name
+    if wanted in ("native", "hf"):
+        return "native"
+    if wanted == "vllm":
+        if not hardware.has_vllm:
+            raise InputError(
+                f"{ROLLOUT}.name=vllm, but vLLM is not installed for {hardware.device}. "
+                f"Install the `vllm` extra, or set {ROLLOUT}.name=native."
+            )
+        return "vllm"
+    if wanted == "sglang":
+        notes.append(f"{ROLLOUT}.name=sglang: SGLang is not supported, so the default engine runs.")
+    name, reason = _default_engine(config, hardware, shape, tensor_parallel)
+    notes.append(f"Engine: {name}, because {reason}.")
+    return name
+
+
+def _default_engine(config: Config, hardware: Hardware, shape: ModelShape, tensor_parallel: int) -> tuple[str, str]:
+    """Its name, and the reason for it."""
+    if not hardware.has_vllm:
+        return "native", "vLLM is not installed"
+    if config.rollout.quantization:
+        return "vllm", "8-bit rollout needs it"
+    if tensor_parallel > 1:
+        return "vllm", "tensor parallelism needs it"
+    if hardware.device == "cpu":
+        return "native", "it starts faster on a CPU"
+    if config.rollout.runs_agents:
+        return "vllm", "it keeps an episode's cache from turn to turn"
+    if shape.has_experts or shape.parameters > 8e9:
+        return "vllm", "the native engine was measured only on dense models below 8B"
+    return "native", "it was measured to be faster on dense models of this size"
