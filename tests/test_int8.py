@@ -11,9 +11,9 @@ from verl_like.rollout.engine import Sampling
 
 
 def use_the_gpu_layout(rank):
-    from verl_like.rollout.vllm.engine import _prepare_process
+    from verl_like.rollout.vllm.process import prepare_process
 
-    _prepare_process(on_gpu=False)
+    prepare_process(on_gpu=False)
     from vllm.model_executor.kernels.linear import CutlassInt8ScaledMMLinearKernel, Int8ScaledMMLinearLayerConfig
 
     from verl_like.rollout.vllm import int8

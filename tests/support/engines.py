@@ -1,13 +1,16 @@
 """Checks that hold for every engine, on any device."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import torch
+import transformers
 from scipy.stats import chisquare
 
 from support.models import EOS, STOP, VOCABULARY, source, tiny
 from verl_like.batch import Batch
+from verl_like.data.tokenizer import Tokenizer
 from verl_like.models.plain import plain_model, plain_outputs
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.engine import Request, Sampling
@@ -44,6 +47,25 @@ def generate(engine, requests):
     return sorted(ended, key=lambda completion: completion.id)
 
 
+def paused_after(steps, engine, requests):
+    """The completions of so many steps and of a pause, in the order of the requests."""
+    engine.add(requests)
+    ended = [completion for _ in range(steps) if engine.busy for completion in engine.step()]
+    ended += engine.pause()
+    assert not engine.busy
+    assert sorted(completion.id for completion in ended) == [request.id for request in requests]
+    return sorted(ended, key=lambda completion: completion.id)
+
+
+def resumed(requests, completions):
+    """The requests that were paused, with what they have drawn."""
+    return [
+        replace(request, drawn_ids=np.concatenate([request.drawn_ids, completion.token_ids]))
+        for request, completion in zip(requests, completions, strict=True)
+        if completion.finish_reason == "abort"
+    ]
+
+
 def tokens_of(completions):
     return [completion.token_ids.tolist() for completion in completions]
 
@@ -68,6 +90,65 @@ def log_prob_gaps(folder, requests, completions):
     batch = Batch.from_lists([r.prompt_ids for r in requests], range(len(requests)), [c.token_ids for c in completions])
     expected = plain_outputs(plain_model(folder), batch, VOCABULARY, requests[0].sampling.temperature or 1.0)
     return np.abs(np.concatenate([c.log_probs for c in completions]) - expected["log_probs"].numpy())
+
+
+@torch.no_grad()
+def processed_log_probs(folder, requests, completions):
+    """Per token, from a plain forward pass and transformers' own logits processors, in vLLM's order."""
+    model, expected = plain_model(folder), []
+    for request, completion in zip(requests, completions, strict=True):
+        sampling = request.sampling
+        processors = transformers.LogitsProcessorList(
+            [
+                transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty),
+                transformers.TemperatureLogitsWarper(sampling.temperature or 1.0),
+                transformers.MinPLogitsWarper(sampling.min_p),
+                transformers.TopKLogitsWarper(sampling.top_k or VOCABULARY),
+                transformers.TopPLogitsWarper(sampling.top_p),
+            ]
+        )
+        ids = torch.from_numpy(np.concatenate([request.prompt_ids, request.drawn_ids, completion.token_ids])).long()
+        logits = model(ids[None]).logits[..., :VOCABULARY]
+        for place in range(len(ids) - len(completion.token_ids), len(ids)):
+            scores = processors(ids[None, :place], logits[:, place - 1])
+            expected.append(float(scores.log_softmax(1)[0, ids[place]]))
+    return np.array(expected)
+
+
+def assert_log_probs_are_right(folder, requests, completions):
+    log_probs = np.concatenate([completion.log_probs for completion in completions])
+    np.testing.assert_allclose(log_probs, processed_log_probs(folder, requests, completions), atol=1e-4)
+
+
+def plainly_stopped(tokenizer, tokens, stop=(), stop_token_ids=()):
+    """The shortest start of `tokens` that ends on one of the ids or whose whole text has one of the strings."""
+    for length in range(1, len(tokens) + 1):
+        text = tokenizer.decode(tokens[:length], special_tokens=True)
+        if tokens[length - 1] in stop_token_ids or any(string in text for string in stop):
+            return tokens[:length], "stop"
+    return tokens, "length"
+
+
+def assert_obeys_own_stops(engine, folder):
+    """The stops are taken from the responses without stops, so that they fall all over a round and on the limit."""
+    tokenizer = Tokenizer(folder)
+    requests = make_requests([9, 20], 6, 40, Sampling(ignore_eos=True))
+    unstopped = tokens_of(generate(engine, requests))
+    stopping, expected = [], []
+    for request, tokens in zip(requests, unstopped, strict=True):
+        end = 40 - 3 * request.id
+        own = {"stop": ("never said", tokenizer.decode(tokens[end - 3 : end], special_tokens=True))}
+        if request.id % 4 == 1:
+            own = {"stop_token_ids": (tokens[end - 1],)}
+        if request.id == 2 or "\ufffd" in "".join(own.get("stop", ())):  # the random bytes were no text
+            letters = [text for token in tokens[5:] if (text := tokenizer.decode([token])).isalpha()]
+            own = {"stop": ("never said",) if request.id == 2 else (letters[request.id % len(letters)],)}
+        stopping.append(replace(request, sampling=replace(request.sampling, **own)))
+        expected.append(plainly_stopped(tokenizer, tokens, **own))
+    ended = generate(engine, stopping)
+    assert [(completion.token_ids.tolist(), completion.finish_reason) for completion in ended] == expected
+    assert [reason for _, reason in expected].count("stop") == 11
+    assert_log_probs_are_right(folder, stopping, ended)
 
 
 def exact_distribution(logits, sampling):

@@ -27,7 +27,7 @@ def state_of(model):
 
 def synced(rank):
     """The engine's weights and scales, and where they lie."""
-    model = rank.roles["rollout"].engine._model
+    model = rank.roles["rollout"].engine._model.module
     return state_of(model), [parameter.data_ptr() for parameter in model.parameters()]
 
 

@@ -1,34 +1,17 @@
 """What every engine offers: token ids in; token ids, log-probs and a finish reason out."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
 
-from verl_like.config.roles import SamplingConfig
-from verl_like.images import PromptImages
+from verl_like.images import EncodedImage, PromptImages
 from verl_like.models.weights import Weights
+from verl_like.rollout.sampling import Sampling
 
 FinishReason = Literal["stop", "length", "abort"]
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0  # 0 is all
-    top_p: float = 1.0
-    ignore_eos: bool = False
-
-    @classmethod
-    def of(cls, config: SamplingConfig, ignore_eos: bool = False) -> "Sampling":
-        if not (config.do_sample and config.temperature):
-            return cls(0.0, ignore_eos=ignore_eos)
-        return cls(config.temperature, max(config.top_k, 0), config.top_p, ignore_eos)
-
-    @property
-    def truncates(self) -> bool:
-        return self.top_k > 0 or self.top_p < 1
+NO_TOKENS = np.empty(0, np.int32)
 
 
 def seeds_of(key: tuple[int, ...], count: int) -> list[int]:
@@ -41,17 +24,37 @@ class Request:
     id: int
     prompt_ids: np.ndarray
     max_tokens: int  # the engine's length limit may leave fewer
-    sampling: Sampling = Sampling()
+    sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0  # below 2**63
     log_probs: bool = False
     images: PromptImages | None = None  # of the prompt, or of its start
+    # The start of the response, drawn before a pause by any engine. It counts towards `max_tokens`, stop strings and
+    # the penalty. The completion holds only the tokens that follow.
+    drawn_ids: np.ndarray = field(default_factory=lambda: NO_TOKENS, kw_only=True)
+
+    @property
+    def encoded_images(self) -> tuple[EncodedImage, ...]:
+        return self.images.pictures if self.images else ()
+
+    def tokens_left(self, max_length: int) -> int:
+        """The most that an engine with this length limit may still draw."""
+        return min(self.max_tokens, max_length - len(self.prompt_ids)) - len(self.drawn_ids)
+
+
+def check_lengths(requests: Sequence[Request], max_length: int) -> None:
+    for request in requests:
+        if not len(request.prompt_ids) or request.tokens_left(max_length) < 1:
+            raise ValueError(
+                f"A prompt of {len(request.prompt_ids)} tokens, with {len(request.drawn_ids)} drawn already, leaves "
+                "no room for a response."
+            )
 
 
 @dataclass(frozen=True, eq=False)
 class Completion:
     id: int
     token_ids: np.ndarray  # with the stop token, if one was sampled
-    log_probs: np.ndarray | None  # under the distribution that was sampled: after temperature, top-k and top-p
+    log_probs: np.ndarray | None  # under the distribution that was sampled: after all that `Sampling` does
     finish_reason: FinishReason
 
 
@@ -61,11 +64,20 @@ class Engine(Protocol):
     @property
     def busy(self) -> bool: ...
 
+    def waiting(self) -> list[int]:
+        """The ids of the requests that have not started, the next one first. Aborting one loses no work."""
+
     def add(self, requests: Sequence[Request]) -> None:
         """Also while others run. Adjacent requests with equal prompts share the prompt's cache."""
 
     def abort(self, ids: Collection[int]) -> None:
         """Forget these requests; they give no completion."""
+
+    def pause(self) -> list[Completion]:
+        """End every request, running or waiting, with the tokens that it has drawn here. The engine is then idle.
+
+        The reason is always "abort": `step` has returned each request that was complete.
+        """
 
     def step(self) -> list[Completion]:
         """Work for a moment. Returns the requests that ended."""

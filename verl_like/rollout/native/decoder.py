@@ -1,13 +1,15 @@
 """Rounds of decoding steps that need nothing from the host. On a GPU, each step is one CUDA graph."""
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from verl_like.models.attention import to_device
+from verl_like.rollout.native.adjustments import Adjustments
 from verl_like.rollout.native.model import CachedModel
 from verl_like.rollout.native.sampler import Sampler
 
@@ -20,7 +22,14 @@ ROW_COLUMNS = {
     "temperature": torch.float32,
     "top_p": torch.float32,
 }
-Variant = tuple[int, int, bool]  # rows, largest top-k, and whether any row uses top-p
+
+
+class Variant(NamedTuple):
+    """What a graph is captured for."""
+
+    rows: int
+    most_k: int  # the largest top-k of any row
+    uses_top_p: bool
 
 
 class Decoder:
@@ -30,42 +39,60 @@ class Decoder:
         self, model: CachedModel, table_shape: tuple[int, ...], round_steps: int, graph_sizes: Sequence[int]
     ) -> None:
         """Without `graph_sizes`, steps run eagerly."""
-        self._model, self._sizes, self._device = model, graph_sizes, model.caches[0].device
+        self._model = model
+        self._graph_sizes = graph_sizes
+        self._device = model.caches[0].device
         self._sampler = Sampler(model.rule, compile=bool(graph_sizes))
         # One row more than is ever used: a compiled function tells a whole buffer from a part of it.
-        zeros, rows = partial(torch.zeros, device=self._device), max([table_shape[0], *graph_sizes]) + 1
+        rows = max([table_shape[0], *graph_sizes]) + 1
+        zeros = partial(torch.zeros, device=self._device)
         self._rows = {name: zeros(rows, dtype=dtype) for name, dtype in ROW_COLUMNS.items()}
         self._table = zeros(rows, table_shape[1], dtype=torch.int32)
         self._step = zeros(1, dtype=torch.int64)
-        self._tokens, self._log_probs = zeros(round_steps, rows, dtype=torch.int64), zeros(round_steps, rows)
+        self._tokens = zeros(round_steps, rows, dtype=torch.int64)
+        self._log_probs = zeros(round_steps, rows)
         self._graphs: dict[Variant, torch.cuda.CUDAGraph] = {}
 
-    def run(self, slots: np.ndarray, table: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    def run(
+        self, slots: np.ndarray, table: np.ndarray, steps: int, penalised_ids: Mapping[int, np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The [rows, steps] tokens that follow, and their log-probabilities."""
         count = len(slots)
-        size = self._sizes[bisect.bisect_left(self._sizes, count)] if self._sizes else count
-        step = self._stepper((size, int(slots["top_k"].max()), bool((slots["top_p"] < 1).any())))
+        variant = Variant(self._padded(count), int(slots["top_k"].max()), bool((slots["top_p"] < 1).any()))
+        adjustments = Adjustments.of(slots, penalised_ids, (variant.rows, self._model.rule.vocabulary), self._device)
+        step = partial(self._one_step, variant, adjustments) if adjustments else self._stepper(variant)
         self._clear()
         for name, column in self._rows.items():
             column[:count] = to_device(torch.from_numpy(slots[name].copy()), self._device)
         self._table[:count] = to_device(torch.from_numpy(table), self._device)
         for _ in range(steps):
             step()
-        return self._tokens[:steps, :count].T.cpu().numpy(), self._log_probs[:steps, :count].T.cpu().numpy()
+        tokens = self._tokens[:steps, :count].T.cpu().numpy()
+        log_probs = self._log_probs[:steps, :count].T.cpu().numpy()
+        return tokens, log_probs
 
     def forget_graphs(self) -> None:
         """They hold addresses, which change when memory is released."""
         self._graphs.clear()
+
+    def _padded(self, count: int) -> int:
+        if not self._graph_sizes:
+            return count
+        return self._graph_sizes[bisect.bisect_left(self._graph_sizes, count)]
 
     def _clear(self) -> None:
         """Every row becomes padding: an empty sequence in the scratch page."""
         for buffer in (*self._rows.values(), self._table, self._step):
             buffer.zero_()
 
-    def _one_step(self, size: int, most_k: int, uses_top_p: bool) -> None:
+    def _one_step(self, variant: Variant, adjustments: Adjustments | None = None) -> None:
+        size = variant.rows
         rows = {name: column[:size] for name, column in self._rows.items()}
         raw = self._model.next_logits(rows["token"], rows["length"], rows["shift"], self._table[:size])
-        tokens, log_probs = self._sampler(raw, rows, most_k, uses_top_p)
+        if adjustments:
+            tokens, log_probs = self._sampler.adjusted(raw, rows, variant.most_k, variant.uses_top_p, adjustments)
+        else:
+            tokens, log_probs = self._sampler(raw, rows, variant.most_k, variant.uses_top_p)
         self._tokens[:, :size].index_copy_(0, self._step, tokens[None])
         self._log_probs[:, :size].index_copy_(0, self._step, log_probs[None])
         rows["token"].copy_(tokens)
@@ -73,8 +100,8 @@ class Decoder:
         self._step += 1
 
     def _stepper(self, variant: Variant) -> Callable[[], None]:
-        if not self._sizes:
-            return partial(self._one_step, *variant)
+        if not self._graph_sizes:
+            return partial(self._one_step, variant)
         if variant not in self._graphs:
             self._graphs[variant] = self._captured(variant)
         return self._graphs[variant].replay
@@ -82,13 +109,13 @@ class Decoder:
     def _captured(self, variant: Variant) -> torch.cuda.CUDAGraph:
         """Captured by hand: `torch.cuda.graph` would collect garbage and empty the allocator's cache every time."""
         graph = torch.cuda.CUDAGraph()
-        pool = next((known.pool() for known in self._graphs.values()), None)
+        pool = next((earlier.pool() for earlier in self._graphs.values()), None)
         self._clear()
         torch.cuda.synchronize()
         with torch.cuda.stream(_capture_stream()):
-            self._one_step(*variant)  # compiles and tunes what is new
+            self._one_step(variant)  # compiles and tunes what is new
             graph.capture_begin(pool, capture_error_mode="thread_local")
-            self._one_step(*variant)
+            self._one_step(variant)
             graph.capture_end()
         torch.cuda.synchronize()
         return graph

@@ -14,6 +14,7 @@ from verl_like.rollout.engine import Completion, Request
 from verl_like.rollout.native.decoder import Decoder
 from verl_like.rollout.native.model import CachedModel
 from verl_like.rollout.native.scheduler import Scheduler
+from verl_like.rollout.stop_strings import StopStrings
 
 # Steps between two looks at which rows have ended. A look stalls a GPU; a row that has ended wastes the round's rest.
 ROUND_STEPS = {"cuda": 16, "cpu": 1}
@@ -31,13 +32,13 @@ class NativeEngine:
         graph_sizes: Sequence[int] | None = None,
         round_steps: int | None = None,
     ) -> None:
-        page_tokens, round_steps = PAGE_TOKENS[device.type], round_steps or ROUND_STEPS[device.type]
-        self.scheduler = Scheduler(plan, page_tokens, round_steps, stop_ids)
+        page_tokens = PAGE_TOKENS[device.type]
+        round_steps = round_steps or ROUND_STEPS[device.type]
+        self.scheduler = Scheduler(plan, page_tokens, round_steps, stop_ids, StopStrings(source))
         self._model = CachedModel(source, plan, vocabulary, device, self.scheduler.page_count, page_tokens)
-        # A size of 1 would be compiled separately.
-        sizes = sorted({max(2, size) for size in (*(graph_sizes or batch_sizes(plan.max_requests)), plan.max_requests)})
-        self._decoder = Decoder(self._model, self.scheduler.table.shape, round_steps, sizes if plan.graphs else ())
-        self._weights, self._cache = Offload(keep=False), Offload(keep=False)
+        self._decoder = Decoder(self._model, self.scheduler.table.shape, round_steps, _graph_sizes(plan, graph_sizes))
+        self._weights = Offload(keep=False)
+        self._cache = Offload(keep=False)
         self._loaded = False
         if plan.sleep:
             self.sleep()
@@ -45,6 +46,9 @@ class NativeEngine:
     @property
     def busy(self) -> bool:
         return self.scheduler.busy
+
+    def waiting(self) -> list[int]:
+        return self.scheduler.waiting()
 
     def add(self, requests: Sequence[Request]) -> None:
         if self._cache.in_use or not self._loaded:
@@ -54,20 +58,26 @@ class NativeEngine:
     def abort(self, ids: Collection[int]) -> None:
         self.scheduler.abort(ids)
 
+    def pause(self) -> list[Completion]:
+        return self.scheduler.pause()
+
     @torch.no_grad()
     def step(self) -> list[Completion]:
         scheduler = self.scheduler
         while True:
             admission = scheduler.admit()
             self._model.prefill(admission)
-            for slot, prefix in admission.pictured.items():
+            for slot, prefix in admission.slots_with_images.items():
                 scheduler.slots["shift"][slot] = prefix.shift
             if not admission.prefills:
                 break
         running, steps = scheduler.next_round()
         if not steps:
             return []
-        return scheduler.record(running, *self._decoder.run(scheduler.slots[running], scheduler.table[running], steps))
+        token_ids, log_probs = self._decoder.run(
+            scheduler.slots[running], scheduler.table[running], steps, scheduler.penalised_ids(running)
+        )
+        return scheduler.record(running, token_ids, log_probs)
 
     @torch.no_grad()
     def load_weights(self, weights: Weights) -> None:
@@ -88,3 +98,10 @@ class NativeEngine:
             self._cache.restore()
             for cache in self._model.caches:  # a NaN that is left in memory would survive a weight of 0
                 cache.zero_()
+
+
+def _graph_sizes(plan: EnginePlan, wanted: Sequence[int] | None) -> list[int]:
+    if not plan.graphs:
+        return []
+    sizes = [*(wanted or batch_sizes(plan.max_requests)), plan.max_requests]
+    return sorted({max(2, size) for size in sizes})  # a size of 1 would be compiled separately

@@ -1,6 +1,5 @@
 """The engine's own copy of the model, and its KV cache."""
 
-import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from verl_like.batch import spans
+from verl_like.batch import offsets_of, spans
 from verl_like.models.attention import Segments, to_device
 from verl_like.models.blocks import blocks_of
 from verl_like.models.compilation import compile_block
@@ -22,7 +21,7 @@ from verl_like.models.weights import Weights, stored_buffers
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.native.fusion import fuse_projections
 from verl_like.rollout.native.paged_attention import Decode, Prefill
-from verl_like.rollout.native.scheduler import Admission, Prefix
+from verl_like.rollout.native.prefills import Admission, PartialCopy, Prefix, Run
 
 
 class CachedModel:
@@ -30,7 +29,10 @@ class CachedModel:
         self, source: ModelSource, plan: EnginePlan, vocabulary: int, device: torch.device, pages: int, page_tokens: int
     ) -> None:
         dtype = getattr(torch, plan.dtype)
-        self._model, self._device, self._last_position = source.skeleton(dtype), device, plan.max_length - 1
+        self._model = source.skeleton(dtype)
+        self._device = device
+        self._page_tokens = page_tokens
+        self._last_position = plan.max_length - 1
         for parameter in self._model.parameters():  # in place, so that tied weights stay one
             empty = torch.nn.Parameter(torch.empty_like(parameter, device=device), requires_grad=False)
             torch.utils.swap_tensors(parameter, empty)
@@ -58,29 +60,59 @@ class CachedModel:
             raise RuntimeError(f"The engine got no weights for {len(missing)} parameters, such as {min(missing)}.")
 
     def prefill(self, admission: Admission) -> None:
-        moved, page_tokens = partial(to_device, device=self._device), self.caches[0].shape[3]
-        if prefixes := admission.prefills:
-            lengths = torch.tensor([len(prefix.ids) for prefix in prefixes])
-            none = torch.zeros_like(lengths)
-            positions = spans(none, lengths)
-            ids = torch.from_numpy(np.concatenate([prefix.ids for prefix in prefixes])).long()
-            pages = np.concatenate([prefix.pages.repeat(page_tokens)[: len(prefix.ids)] for prefix in prefixes])
-            segments = Segments(lengths, none, none, self._device)
-            attend = Prefill(segments, moved(torch.from_numpy(pages).long()), moved(positions % page_tokens))
-            self._hidden(moved(ids), moved(positions), attend, self._images(prefixes, ids, positions))
+        if admission.prefills:
+            self._store_runs(admission.prefills)
         if admission.copies:
-            sources, targets = moved(torch.tensor(admission.copies)).T
+            sources, targets = self._on_device(torch.tensor(admission.copies)).T
             for cache in self.caches:
                 cache[:, targets] = cache[:, sources]
+        if admission.partial_copies:
+            self._copy_partly(admission.partial_copies)
 
-    def _images(self, prefixes: list[Prefix], ids: Tensor, positions: Tensor) -> Images | None:
-        ends = itertools.accumulate(len(prefix.ids) for prefix in prefixes)
-        pictured = {prefix: end for prefix, end in zip(prefixes, ends, strict=True) if prefix.pictures}
-        if not pictured or not self._vision:
+    def _store_runs(self, runs: list[Run]) -> None:
+        """All in one packed sequence, as the trainer packs a prompt and its responses."""
+        lengths = torch.tensor([len(run.ids) for run in runs])
+        prefix_lengths = torch.tensor([run.start for run in runs])
+        offsets = offsets_of(lengths)
+        # Runs that start at position 0 have no prefix. Each of the others has the last such run before it.
+        is_first = prefix_lengths == 0
+        prefix_starts = torch.where(is_first, offsets[:-1], 0).cummax(0).values.masked_fill(is_first, 0)
+        segments = Segments(lengths, prefix_starts, prefix_lengths, self._device)
+
+        ids = torch.from_numpy(np.concatenate([run.ids for run in runs])).long()
+        positions = spans(prefix_lengths, lengths)
+        pages = torch.from_numpy(np.concatenate([self._page_of_each_token(run) for run in runs])).long()
+        attend = Prefill(segments, self._on_device(pages), self._on_device(positions % self._page_tokens))
+        images = self._images(runs, offsets.tolist(), ids, positions)
+        self._hidden(self._on_device(ids), self._on_device(positions), attend, images)
+
+    def _page_of_each_token(self, run: Run) -> np.ndarray:
+        return run.pages.repeat(self._page_tokens)[run.start : run.start + len(run.ids)]
+
+    def _copy_partly(self, copies: list[PartialCopy]) -> None:
+        sources, targets, tokens = torch.tensor(copies).T
+        sources = self._on_device(sources.repeat_interleave(tokens))
+        targets = self._on_device(targets.repeat_interleave(tokens))
+        offsets = self._on_device(spans(torch.zeros_like(tokens), tokens))
+        for cache in self.caches:
+            cache[:, targets, :, offsets] = cache[:, sources, :, offsets]
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        return to_device(tensor, self._device)
+
+    def _images(self, runs: list[Run], offsets: list[int], ids: Tensor, positions: Tensor) -> Images | None:
+        """Also tells each prefix its shift."""
+        starts: dict[Prefix, int] = {}
+        ends: dict[Prefix, int] = {}
+        for index, run in enumerate(runs):
+            if run.prefix.images:
+                starts.setdefault(run.prefix, offsets[index])
+                ends[run.prefix] = offsets[index + 1]
+        if not starts or not self._vision:
             return None
-        places = [(end - len(prefix.ids), end, prefix.pictures) for prefix, end in pictured.items()]
+        places = [(starts[prefix], ends[prefix], prefix.images) for prefix in starts]
         images = Images(self._vision, ids, positions, places, slice(0, len(ids)), self._device)
-        for prefix, shift in zip(pictured, images.shifts, strict=True):
+        for prefix, shift in zip(starts, images.shifts, strict=True):
             prefix.shift = shift
         return images
 

@@ -11,7 +11,7 @@ from verl_like.models.attention import Scoring, Segments, masked_attention, visi
 
 @dataclass
 class Prefill:
-    """Attends within whole prompts, and stores each token's key and value at its page and offset."""
+    """Attends within the packed sequence, and stores each token's key and value at its page and offset."""
 
     segments: Segments
     pages: Tensor

@@ -5,7 +5,6 @@ This is exact, and needs noise for a few hundred entries, not for the whole voca
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from verl_like.models.compilation import compile_rows
 from verl_like.models.heads import NEVER, ROW_BLOCK, LogitRule
+from verl_like.rollout.native.adjustments import Adjustments
 
 WORD = 2**32 - 1
 LOWEST_LOG_RATIO = -32.0  # of a token that top-p keeps, to the likeliest
@@ -22,40 +22,72 @@ BISECTIONS = 24
 class Sampler:
     def __init__(self, rule: LogitRule, compile: bool) -> None:
         self._rule = rule
-        self._kernel: Callable[[Any], Any] = compile_rows if compile else lambda function: function
+        self._compile = compile
 
     def __call__(self, raw: Tensor, rows: dict[str, Tensor], most_k: int, uses_top_p: bool) -> tuple[Tensor, Tensor]:
         """The token and its log-probability, for each row of the output layer's `raw` result.
 
         `most_k` is at least the largest top-k among the rows; with 0, and without `uses_top_p`, no cut is looked for.
         """
-        rule, greedy = self._rule, rows["temperature"] == 0
-        scores, temperature = raw, torch.where(greedy, 1, rows["temperature"])
+        rule = self._rule
+        scores = raw
+        greedy = rows["temperature"] == 0
+        temperature = torch.where(greedy, 1, rows["temperature"])
         floor = torch.full_like(temperature, NEVER)
         if most_k or uses_top_p or rule.softcap or rule.scale != 1:
-            scores, temperature = self._kernel(_tempered)(raw, temperature, rule), torch.ones_like(temperature)
+            tempered = compile_rows(_tempered) if self._compile else _tempered
+            scores = tempered(raw, temperature, rule)
+            temperature = torch.ones_like(temperature)
         if most_k:
-            best = scores.topk(min(most_k, scores.shape[1])).values
-            kth = best.gather(1, (rows["top_k"] - 1).clamp(0, best.shape[1] - 1)[:, None])[:, 0]
-            floor = torch.where(rows["top_k"] > 0, kth, floor)
+            floor = _top_k_floor(scores, floor, rows["top_k"], most_k)
         if uses_top_p:
-            floor = self._nucleus(scores, floor, rows["top_p"])
-        arguments = scores, temperature, floor, greedy, rows["seed"], rows["length"], rule.vocabulary
-        if not raw.is_cuda:
-            return draw(*arguments)
+            mass_from = compile_rows(_mass_from) if self._compile else _mass_from
+            floor = _top_p_floor(scores, floor, rows["top_p"], mass_from)
+        return self._draw(scores, temperature, floor, greedy, rows)
+
+    def adjusted(
+        self, raw: Tensor, rows: dict[str, Tensor], most_k: int, uses_top_p: bool, adjustments: Adjustments
+    ) -> tuple[Tensor, Tensor]:
+        """The same, with min-p and the repetition penalty."""
+        greedy = rows["temperature"] == 0
+        temperature = torch.where(greedy, 1, rows["temperature"])
+        logits = self._rule.capped(raw[:, : self._rule.vocabulary])
+        scores = adjustments.penalised(logits) / temperature[:, None]
+        floor = torch.full_like(temperature, NEVER)
+        if most_k:
+            floor = _top_k_floor(scores, floor, rows["top_k"], most_k)
+        floor = torch.maximum(floor, adjustments.floor(scores))
+        if uses_top_p:
+            floor = _top_p_floor(scores, floor, rows["top_p"], _mass_from)
+        tokens, log_probs = self._draw(scores, torch.ones_like(temperature), floor, greedy, rows)
+        adjustments.note(tokens)
+        return tokens, log_probs
+
+    def _draw(
+        self, scores: Tensor, temperature: Tensor, floor: Tensor, greedy: Tensor, rows: dict[str, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        if not scores.is_cuda:
+            return draw(scores, temperature, floor, greedy, rows["seed"], rows["length"], self._rule.vocabulary)
         from verl_like.rollout.native.kernels.fused_draw import fused_draw
 
-        return fused_draw(*arguments)
+        return fused_draw(scores, temperature, floor, greedy, rows["seed"], rows["length"], self._rule.vocabulary)
 
-    def _nucleus(self, logits: Tensor, floor: Tensor, top_p: Tensor) -> Tensor:
-        """The highest floor that leaves at least `top_p` of the probability. Bisection is faster than sorting."""
-        top, mass = logits.amax(1), self._kernel(_mass_from)
-        wanted = top_p * mass(logits, top, floor)
-        low = torch.full_like(top, LOWEST_LOG_RATIO)
-        for halving in range(BISECTIONS + 1):
-            higher = low - LOWEST_LOG_RATIO / 2**halving
-            low = torch.where(mass(logits, top, top + higher) >= wanted, higher, low)
-        return torch.where(top_p < 1, torch.maximum(top + low, floor), floor)
+
+def _top_k_floor(logits: Tensor, floor: Tensor, top_k: Tensor, most_k: int) -> Tensor:
+    best = logits.topk(min(most_k, logits.shape[1])).values
+    kth = best.gather(1, (top_k - 1).clamp(0, best.shape[1] - 1)[:, None])[:, 0]
+    return torch.where(top_k > 0, kth, floor)
+
+
+def _top_p_floor(logits: Tensor, floor: Tensor, top_p: Tensor, mass_from: Callable[..., Tensor]) -> Tensor:
+    """The highest floor that leaves at least `top_p` of the probability. Bisection is faster than sorting."""
+    top = logits.amax(1)
+    wanted = top_p * mass_from(logits, top, floor)
+    low = torch.full_like(top, LOWEST_LOG_RATIO)
+    for halving in range(BISECTIONS + 1):
+        higher = low - LOWEST_LOG_RATIO / 2**halving
+        low = torch.where(mass_from(logits, top, top + higher) >= wanted, higher, low)
+    return torch.where(top_p < 1, torch.maximum(top + low, floor), floor)
 
 
 def _tempered(raw: Tensor, temperature: Tensor, rule: LogitRule) -> Tensor:

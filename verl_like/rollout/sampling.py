@@ -1,0 +1,81 @@
+"""How a request's tokens are drawn, and where its response ends."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from verl_like.config.rollout import SamplingConfig
+from verl_like.config.sampling_keys import rule_for_parameter
+from verl_like.errors import InputError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The engines apply the penalty first, and then the temperature, min-p, top-k and top-p."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is all
+    top_p: float = 1.0
+    ignore_eos: bool = False  # it concerns the model's own stop ids only
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, config: SamplingConfig, ignore_eos: bool = False) -> "Sampling":
+        if not (config.do_sample and config.temperature):
+            config = config.model_copy(update={"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0})
+        return cls(
+            temperature=config.temperature,
+            top_k=max(config.top_k, 0),
+            top_p=config.top_p,
+            ignore_eos=ignore_eos,
+            min_p=config.min_p or 0.0,
+            repetition_penalty=config.repetition_penalty or 1.0,
+            stop=config.stop or (),
+            stop_token_ids=config.stop_token_ids or (),
+        )
+
+    def with_parameters(self, parameters: Mapping[str, Any]) -> "Sampling":
+        """Changed by an agent loop's `sampling_params`, which have vLLM's names. Each is obeyed or refused."""
+        settings = asdict(self)
+        for name, value in parameters.items():
+            if value is None:
+                continue
+            if name in settings or name == "do_sample":
+                settings[name] = value
+            else:
+                _refuse_unless_harmless(name, value)
+        ignore_eos = bool(settings.pop("ignore_eos"))
+        try:
+            config = SamplingConfig(**settings)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = str(problem["loc"][0])
+            raise InputError(f"sampling_params has {name}={settings[name]!r}: {problem['msg']}.") from None
+        return Sampling.of(config, ignore_eos)
+
+    @property
+    def penalises(self) -> bool:
+        return self.repetition_penalty != 1
+
+    @property
+    def truncates(self) -> bool:
+        """Whether the engine's log-probs are higher than the model's, because other tokens lose probability.
+
+        Under a penalty, that holds only for the tokens outside `repeats.repeated_tokens`.
+        """
+        return self.top_k > 0 or self.top_p < 1 or self.min_p > 0 or self.penalises
+
+
+def _refuse_unless_harmless(name: str, value: Any) -> None:
+    if name == "n" and value == 1:
+        return
+    rule = rule_for_parameter(name)
+    if rule is None:
+        raise InputError(f"sampling_params has {name}={value!r}, which an agent loop cannot set.")
+    if rule.harmless is not None and value not in rule.harmless:
+        raise InputError(f"sampling_params has {name}={value!r}: {rule.reason}.")

@@ -1,0 +1,84 @@
+"""vLLM's copy of the model, and how it takes new weights."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from verl_like.models.source import ModelSource
+from verl_like.models.transformers_private import checkpoint_names
+from verl_like.models.vision import has_vision
+from verl_like.models.weights import Weights, stored_buffers
+from verl_like.planning.plan import EnginePlan
+
+
+class VllmModel:
+    def __init__(self, llm: Any, source: ModelSource, plan: EnginePlan, vocabulary: int) -> None:
+        self._llm = llm
+        self._plan = plan
+        self._skeleton = source.skeleton()
+        self.module = llm.apply_model(lambda model: model)[0]
+        for name, module in self.module.named_modules():
+            if name.endswith("logits_processor"):
+                module.register_forward_hook(partial(_mask_spare_ids, vocabulary))
+        if plan.quantization:
+            _reset_cache_scales(self.module)
+
+    @torch.no_grad()
+    def load(self, weights: Weights) -> None:
+        """Also drops what the older weights have computed."""
+        # Experts and 8-bit weights are laid out anew after loading, which only vLLM's slower reloading does again.
+        has_experts = any(parameter.ndim == 3 for parameter in self._skeleton.get_decoder().parameters())
+        if has_experts or self._plan.quantization:
+            loaded = self._reload_by_layers(weights)
+        else:
+            loaded = self.module.load_weights(checkpoint_names(self._skeleton, weights))
+        expected = {name for name, _ in self.module.named_parameters() if not name.endswith("_scale")}
+        missing = sorted(expected - set(loaded))
+        if missing:
+            raise RuntimeError(f"vLLM got no weights for {len(missing)} parameters, such as {missing[0]}.")
+        if self._plan.quantization:
+            _check_quantized(self.module, self._plan.quantization)
+        if has_vision(self._skeleton.config):
+            self._llm.llm_engine.reset_encoder_cache()
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM could not drop its prefix cache, which older weights made.")
+
+    def _reload_by_layers(self, weights: Weights) -> set[str]:
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+        engine = self._llm.llm_engine
+        dtype = getattr(torch, self._plan.dtype)
+        buffers = stored_buffers(self._skeleton)
+        cast = ((name, tensor if name in buffers else tensor.to(dtype)) for name, tensor in weights)
+        with set_current_vllm_config(engine.vllm_config):
+            initialize_layerwise_reload(self.module)
+            loaded = self.module.load_weights(checkpoint_names(self._skeleton, cast))
+            finalize_layerwise_reload(self.module, engine.model_config)
+        return loaded
+
+
+def _mask_spare_ids(vocabulary: int, module: Any, inputs: Any, logits: Tensor | None) -> None:
+    if logits is not None and logits.shape[-1] > vocabulary:
+        logits[..., vocabulary:] = -torch.inf
+
+
+def _reset_cache_scales(model: Any) -> None:
+    """Under FP8, the random start also fills the scales of an 8-bit KV cache, and no sync replaces them."""
+    from vllm.model_executor.layers.attention.attention import Attention, set_default_quant_scales
+
+    for module in model.modules():
+        if isinstance(module, Attention):
+            set_default_quant_scales(module)
+
+
+def _check_quantized(model: Any, quantization: str) -> None:
+    """Where a method does not cover a layer, vLLM leaves it in 16 bits without a word."""
+    from vllm.model_executor.layers.linear import QKVParallelLinear
+
+    for name, module in model.named_modules():
+        weight = module.weight if isinstance(module, QKVParallelLinear) else None
+        if weight is not None and weight.is_floating_point() and weight.element_size() > 1:
+            raise RuntimeError(f"vLLM holds {name} in {weight.dtype}, not in {quantization}.")
