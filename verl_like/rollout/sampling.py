@@ -1,12 +1,13 @@
 """How a request's tokens are drawn, and where its response ends."""
 
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from pydantic import ValidationError
 
-from verl_like.config.rollout import SamplingConfig
+from verl_like.config.rollout import RolloutConfig, SamplingConfig
 from verl_like.config.sampling_keys import rule_for_parameter
 from verl_like.errors import InputError
 
@@ -69,6 +70,38 @@ class Sampling:
         Under a penalty, that holds only for the tokens outside `repeats.repeated_tokens`.
         """
         return self.top_k > 0 or self.top_p < 1 or self.min_p > 0 or self.penalises
+
+    def describe(self, models_stop_ids: Sequence[int]) -> str:
+        parts = [f"temperature {self.temperature:g}", f"top-k {self.top_k or 'off'}", f"top-p {self.top_p:g}"]
+        if self.min_p:
+            parts.append(f"min-p {self.min_p:g}")
+        if self.penalises:
+            parts.append(f"repetition penalty {self.repetition_penalty:g}")
+        stop_ids = self.stop_ids(models_stop_ids)
+        if self.ignore_eos and not stop_ids:
+            parts.append("stop ids ignored")
+        else:
+            parts.append(f"stop ids {reprlib.repr(stop_ids)}")
+        if self.stop:
+            parts.append(f"stop strings {list(self.stop)}")
+        return ", ".join(parts)
+
+    def stop_ids(self, models_stop_ids: Sequence[int]) -> list[int]:
+        """All ids that end a response."""
+        if self.ignore_eos:
+            return list(self.stop_token_ids)
+        return [*models_stop_ids, *self.stop_token_ids]
+
+
+def check_stop_ids(config: RolloutConfig, vocabulary: int) -> None:
+    """An id of another model's tokenizer may lie beyond this one's, and would never end a response."""
+    for key, section in (("rollout", config), ("rollout.val_kwargs", config.val_kwargs)):
+        for token in section.stop_token_ids or ():
+            if token >= vocabulary:
+                raise InputError(
+                    f"actor_rollout_ref.{key}.stop_token_ids has {token}, but the tokenizer's ids end at "
+                    f"{vocabulary - 1}."
+                )
 
 
 def _refuse_unless_harmless(name: str, value: Any) -> None:

@@ -15,9 +15,6 @@ def sampling_parameters(request: Request, stop_ids: Sequence[int], max_length: i
     from vllm.sampling_params import RequestOutputKind
 
     sampling = request.sampling
-    stop_token_ids = list(sampling.stop_token_ids)
-    if not sampling.ignore_eos:
-        stop_token_ids += stop_ids
     return SamplingParams(
         temperature=sampling.temperature,
         top_k=sampling.top_k,
@@ -27,7 +24,7 @@ def sampling_parameters(request: Request, stop_ids: Sequence[int], max_length: i
         seed=_seed(request),
         max_tokens=request.tokens_left(max_length),
         ignore_eos=True,  # only our own stop ids count
-        stop_token_ids=stop_token_ids,
+        stop_token_ids=sampling.stop_ids(stop_ids),
         logprobs=0 if request.log_probs else None,
         flat_logprobs=True,
         detokenize=False,
