@@ -34,3 +34,4 @@ class Episode(Completion):
     reward: float | None  # set by a loop that scores its own episodes
     extra_fields: dict[str, Any]
     calls: list[Call]
+    messages: list[dict[str, Any]] = field(default_factory=list)  # the turns after the prompt; only from `tool_agent`

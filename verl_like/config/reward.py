@@ -24,7 +24,7 @@ class RewardFunctionConfig(Section):
 
 class RewardManagerConfig(Section):
     name: Literal["naive", "dapo", "gdpo", "prime", "batch"] = "naive"
-    """The first three call once per response. `prime` does so by position; `batch` calls once per step with lists."""
+    """The first three call once per response. `prime` does so by position; `batch` calls with lists of many responses."""
 
 
 class OverlongConfig(Section):
@@ -77,6 +77,8 @@ class RewardConfig(Section):
     """False leaves special tokens in the text that is scored, apart from the final stop token."""
     score_observations: bool = True
     """False leaves the replies of tools and users out of the text that is scored."""
+    score_prompt: bool = False
+    """True puts the prompt, with its special tokens, before the response in `solution_str`, as verl 0.1's forks do."""
     num_workers: Count | None = None
     """Scoring processes. Unset: half the cores, at most 8."""
     timeout: Positive = 300.0

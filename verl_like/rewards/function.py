@@ -2,157 +2,211 @@
 
 import asyncio
 import inspect
-import traceback
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+import itertools
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
 
 from verl_like.config.reward import RewardConfig
-from verl_like.errors import InputError
-from verl_like.rewards.outcome import Attempt, Outcome
+from verl_like.rewards.event_loop import JobLoop
+from verl_like.rewards.missing_keys import failed_lookup
+from verl_like.rewards.outcome import Attempt, Outcome, TrainerState, plain
 from verl_like.rewards.scorers import default_compute_score
+from verl_like.rewards.signature import BATCHED, KEY, VERL_ARGUMENTS, Signature, needs_of, time_limit
 from verl_like.user_code import load_object
 
-KEY = "reward.custom_reward_function.path"
-ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
-
-# What a call gets: one attempt, several that run side by side, all of a step, or all of a step with their rows.
-Style = Literal["single", "concurrent", "batch", "trl"]
-WHOLE_STEP = ("batch", "trl")
+NOT_APPLICABLE = Outcome.of(None)
 
 
 class RewardFunction:
-    """All the functions of the settings as one."""
+    """All the functions of the settings as one. They share one loop, because the clients they keep are bound to it."""
 
-    def __init__(self, config: RewardConfig) -> None:
-        custom, loop = config.custom_reward_function, asyncio.new_event_loop()
-        self._parts = [
-            _Part(load_object(custom.path, name, KEY) if custom.path else default_compute_score, name, config, loop)
-            for name in custom.name
-        ]
+    def __init__(self, config: RewardConfig, loop: JobLoop | None = None) -> None:
+        custom = config.custom_reward_function
+        self._loop = loop or JobLoop()
         self._weights = custom.weights
-        styles: tuple[Style, ...] = ("trl", "batch", "single", "concurrent")
-        self.style = min((part.style for part in self._parts), key=styles.index)
+        self._parts = []
+        for name in custom.name:
+            function = load_object(custom.path, name, KEY) if custom.path else default_compute_score
+            self._parts.append(_Part(function, name, config, self._loop))
+        self.needs = needs_of([part.signature for part in self._parts])
+        self.style = self.needs.style
 
-    def __call__(self, attempts: list[Attempt]) -> list[Outcome]:
-        results = [part(attempts) for part in self._parts]
-        if len(results) == 1 and self._weights is None:
-            return results[0]
-        return [self._summed(outcomes) for outcomes in zip(*results, strict=True)]
+    def __call__(self, attempts: list[Attempt], state: TrainerState | None = None) -> list[Outcome]:
+        return self._loop.run_until_complete(self.start(0, attempts, state or TrainerState()))
+
+    def start(self, job: int, attempts: list[Attempt], state: TrainerState) -> asyncio.Task[list[Outcome]]:
+        """Plain functions run at once, and outside the loop, so that they may run a loop of their own."""
+
+        def start_calls() -> asyncio.Task[list[Outcome]]:
+            calls_by_part = [part.start(attempts, state) for part in self._parts]
+            return self._loop.create_task(self._finish(calls_by_part))
+
+        return self._loop.start_job(job, start_calls)
+
+    async def _finish(self, calls_by_part: list[list[asyncio.Future[list[Outcome]]]]) -> list[Outcome]:
+        outcomes_by_part = []
+        for calls in calls_by_part:
+            outcomes_by_call = [await call for call in calls]
+            outcomes_by_part.append(list(itertools.chain.from_iterable(outcomes_by_call)))
+        if len(self._parts) == 1 and self._weights is None:
+            return outcomes_by_part[0]
+        return [self._summed(outcomes) for outcomes in zip(*outcomes_by_part, strict=True)]
 
     def _summed(self, outcomes: Sequence[Outcome]) -> Outcome:
         """As in TRL, a function that returns None does not apply to this response."""
-        failed = [outcome for outcome in outcomes if outcome.failure and outcome != Outcome.of(None)]
-        if failed or all(outcome.failure for outcome in outcomes):
-            return (failed or outcomes)[0]
+        for outcome in outcomes:
+            if outcome.failure and outcome.detail != NOT_APPLICABLE.detail:
+                return outcome
+        if all(outcome.failure for outcome in outcomes):
+            return NOT_APPLICABLE
+        weights = self._weights or [1.0] * len(outcomes)
         total = 0.0
         extras: dict[str, Any] = {}
-        for part, weight, outcome in zip(self._parts, self._weights or [1.0] * len(outcomes), outcomes, strict=True):
+        for part, weight, outcome in zip(self._parts, weights, outcomes, strict=True):
+            # A bare number stands as its own `acc`, which says nothing about the sum.
+            own_score = "score" if "score" in outcome.extras else "acc"
+            extras |= {name: value for name, value in outcome.extras.items() if name != own_score}
             if outcome.score is not None:
                 total += weight * outcome.score
-                named = {name: value for name, value in outcome.extras.items() if name != "score"}
-                extras |= (named if "score" in outcome.extras else {}) | {part.name: outcome.score}
+                extras[part.signature.name] = outcome.score
         return Outcome(total, extras)
 
 
+class _Call:
+    """One call of one function. What it hands to `log_extra` and `log_metric` becomes extras of its responses."""
+
+    def __init__(self, responses: int) -> None:
+        self.responses = responses
+        self.positional: list[Any] = []
+        self.named: dict[str, Any] = {}
+        self._columns: dict[str, list[Any]] = {}
+        self._metrics: dict[str, list[float]] = {}
+
+    def log_extra(self, column: str, values: Sequence[Any]) -> None:
+        self._columns.setdefault(str(column), []).extend(plain(list(values)))
+
+    def log_metric(self, name: str, value: float) -> None:
+        self._metrics.setdefault(str(name), []).append(float(value))
+
+    def logged(self, index: int) -> dict[str, Any]:
+        extras: dict[str, Any] = {name: fmean(values) for name, values in self._metrics.items()}
+        for column, values in self._columns.items():
+            if len(values) != self.responses:
+                raise ValueError(f"log_extra got {len(values)} values of {column!r} for {self.responses} responses")
+            extras[column] = values[index]
+        return extras
+
+    def raised(self, error: BaseException) -> list[Outcome]:
+        lookup = failed_lookup(error, [*self.positional, *self.named.values()])
+        return self.for_all(Outcome.raised(error, lookup))
+
+    def for_all(self, outcome: Outcome) -> list[Outcome]:
+        return [outcome] * self.responses
+
+
 class _Part:
-    """`loop` is one for all calls, because clients that a function keeps are bound to it."""
+    """One of the functions."""
 
-    def __init__(
-        self, function: Callable[..., Any], name: str, config: RewardConfig, loop: asyncio.AbstractEventLoop
-    ) -> None:
-        self.name, self._function, self._loop = name, function, loop
-        self._keywords, self._timeout = config.custom_reward_function.reward_kwargs, config.timeout
-        self._by_position = config.reward_manager.name == "prime"
-        self.style: Style = "concurrent" if inspect.iscoroutinefunction(function) else "single"
-        offered = list(ARGUMENTS)
+    def __init__(self, function: Callable[..., Any], name: str, config: RewardConfig, loop: JobLoop) -> None:
+        self.signature = Signature(function, name, config)
+        self._function = function
+        self._loop = loop
+        self._batched = self.signature.style in BATCHED
+        self._limit = time_limit(config, self.signature.style)
+        self._score_prompt = config.score_prompt and self.signature.style != "trl"
+
+    def start(self, attempts: list[Attempt], state: TrainerState) -> list[asyncio.Future[list[Outcome]]]:
+        """The calls that score these attempts."""
+        if self._batched:
+            return [self._start_call(attempts, state)]
+        return [self._start_call([attempt], state) for attempt in attempts]
+
+    def _start_call(self, attempts: list[Attempt], state: TrainerState) -> asyncio.Future[list[Outcome]]:
+        call = _Call(len(attempts))
+        needed = [*self.signature.required, "prompt_str"] if self._score_prompt else self.signature.required
+        for name in needed:
+            if name not in attempts[0].row:
+                detail = f"{self.signature.name} needs {name!r}, which {attempts[0].origin} does not give"
+                return self._done(call.for_all(Outcome(failure="fatal", detail=detail)))
+        if self._score_prompt:
+            attempts = [_with_prompt(attempt) for attempt in attempts]
+        self._fill_arguments(call, attempts, state)
         try:
-            self._signature = inspect.signature(function)
-            if "completions" in self._signature.parameters:
-                self.style = "trl"
-                return  # its further arguments are columns, which only the rows can tell
-            if config.reward_manager.name == "batch" or "solution_strs" in self._signature.parameters:
-                self.style, offered = "batch", [argument + "s" for argument in ARGUMENTS]
-            positional, named = self._arguments(dict.fromkeys(offered))
-            self._signature.bind(*positional, **named)
-        except TypeError as error:
-            given = ", ".join([*offered, *self._keywords])
-            raise InputError(f"{KEY}: {name} cannot be called with {given}: {error}.") from None
+            returned = self._function(*call.positional, **call.named)
+            if inspect.isawaitable(returned):
+                return self._loop.create_task(self._within_limit(call, returned))
+            return self._done(self._outcomes(call, returned))
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            return self._done(call.raised(error))
 
-    def __call__(self, attempts: list[Attempt]) -> list[Outcome]:
-        if self.style == "concurrent":
-            return self._loop.run_until_complete(self._concurrently(attempts))
-        if self.style in WHOLE_STEP:
-            return self._together(attempts)
-        return [self._alone(attempt) for attempt in attempts]
+    def _fill_arguments(self, call: _Call, attempts: list[Attempt], state: TrainerState) -> None:
+        signature = self.signature
+        of_the_call = {"trainer_state": state, "log_extra": call.log_extra, "log_metric": call.log_metric}
+        row_names = dict.fromkeys(name for attempt in attempts for name in attempt.row)
+        usual: dict[str, Any] = {}
+        asked: dict[str, Any] = {name: value for name, value in of_the_call.items() if signature.names(name)}
+        if signature.style == "trl":
+            for name in row_names:
+                usual[name] = [attempt.row.get(name) for attempt in attempts]
+            usual |= of_the_call
+        else:
+            for argument, field in zip(signature.usual_arguments, VERL_ARGUMENTS, strict=True):
+                usual[argument] = self._one_or_all([getattr(attempt, field) for attempt in attempts])
+            for name in (*signature.required, *signature.optional):
+                if name in row_names:
+                    asked[name] = self._one_or_all([attempt.row.get(name) for attempt in attempts])
+        call.positional, call.named = signature.arguments(usual, asked)
 
-    def _arguments(self, offered: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Those of `offered` that the function accepts."""
-        parameters = self._signature.parameters
-        kinds = [parameter.kind for name, parameter in parameters.items() if name not in self._keywords]
-        if self._by_position and self.style not in WHOLE_STEP:
-            places = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
-            count = None if inspect.Parameter.VAR_POSITIONAL in kinds else places
-            return list(offered.values())[:count], self._keywords
-        takes_all = inspect.Parameter.VAR_KEYWORD in kinds
-        return [], {name: value for name, value in offered.items() if takes_all or name in parameters} | self._keywords
+    def _one_or_all(self, values: list[Any]) -> Any:
+        return values if self._batched else values[0]
 
-    def _call(self, offered: dict[str, Any]) -> Any:
-        positional, named = self._arguments(offered)
-        return self._function(*positional, **named)
+    async def _within_limit(self, call: _Call, returned: Awaitable[Any]) -> list[Outcome]:
+        """A call that is late is cancelled, and not waited for: it may catch the cancellation and go on."""
+        task = self._loop.create_task(self._awaited(call, returned))
+        deadline = self._loop.own_time() + self._limit.seconds
+        while not task.done():
+            seconds_left = deadline - self._loop.own_time()
+            if seconds_left <= 0:
+                task.cancel()
+                return call.for_all(self._limit.exceeded)
+            await asyncio.wait([task], timeout=seconds_left)
+        return task.result()
 
-    def _outcome(self, returned: Any) -> Outcome:
-        return Outcome.of(returned[0] if self._by_position and isinstance(returned, tuple | list) else returned)
-
-    def _awaited(self, returned: Any) -> Any:
-        return self._loop.run_until_complete(returned) if inspect.isawaitable(returned) else returned
-
-    def _alone(self, attempt: Attempt) -> Outcome:
+    async def _awaited(self, call: _Call, returned: Awaitable[Any]) -> list[Outcome]:
         try:
-            return self._outcome(self._awaited(self._call(_of(attempt))))
-        except (Exception, SystemExit) as error:
-            return _raised(error)
+            return self._outcomes(call, await returned)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            return call.raised(error)
 
-    async def _concurrently(self, attempts: list[Attempt]) -> list[Outcome]:
-        async def score(attempt: Attempt) -> Outcome:
-            limit = asyncio.timeout(self._timeout)
-            try:
-                async with limit:
-                    return self._outcome(await self._call(_of(attempt)))
-            except Exception as error:
-                return timed_out("timeout", self._timeout) if limit.expired() else _raised(error)
+    def _outcomes(self, call: _Call, returned: Any) -> list[Outcome]:
+        if self._batched:
+            is_list = hasattr(returned, "__len__") and not isinstance(returned, Mapping)
+            count = len(returned) if is_list else "no list of"
+            if count != call.responses:
+                detail = f"it returned {count} scores for {call.responses} responses"
+                return call.for_all(Outcome(failure="fatal", detail=detail))
+            scores = returned
+        elif self.signature.by_position and isinstance(returned, tuple | list):
+            scores = [returned[0]]
+        else:
+            scores = [returned]
+        outcomes = []
+        for index, score in enumerate(scores):
+            outcome = Outcome.of(score)
+            outcomes.append(replace(outcome, extras=call.logged(index) | outcome.extras))
+        return outcomes
 
-        return await asyncio.gather(*map(score, attempts))
-
-    def _together(self, attempts: list[Attempt]) -> list[Outcome]:
-        rows = [attempt.row if self.style == "trl" else _of(attempt, "s") for attempt in attempts]
-        lists = {name: [row.get(name) for row in rows] for name in dict.fromkeys(n for row in rows for n in row)}
-        try:
-            returned = self._awaited(self._call(lists))
-        except (Exception, SystemExit) as error:
-            return [_raised(error)] * len(attempts)
-        count = len(returned) if hasattr(returned, "__len__") and not isinstance(returned, dict) else "no list of"
-        if count != len(attempts):
-            detail = f"it returned {count} scores for {len(attempts)} responses"
-            return [Outcome(failure="fatal", detail=detail)] * len(attempts)
-        return [Outcome.of(item) for item in returned]
-
-
-def _of(attempt: Attempt, plural: str = "") -> dict[str, Any]:
-    return {name + plural: getattr(attempt, name) for name in ARGUMENTS}
+    def _done(self, outcomes: list[Outcome]) -> asyncio.Future[list[Outcome]]:
+        future = self._loop.create_future()
+        future.set_result(outcomes)
+        return future
 
 
-def time_limit(config: RewardConfig, style: Style) -> tuple[str, float]:
-    """The key that limits one call, and its seconds."""
-    if style in WHOLE_STEP:
-        return "batch_timeout", config.batch_seconds
-    return "timeout", config.timeout
-
-
-def timed_out(key: str, seconds: float) -> Outcome:
-    return Outcome(failure="timeout", detail=f"it took longer than reward.{key}={seconds:g} s")
-
-
-def _raised(error: BaseException) -> Outcome:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-    lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
-    return Outcome(failure="error", detail="it raised:\n" + "".join(lines).rstrip())
+def _with_prompt(attempt: Attempt) -> Attempt:
+    return replace(attempt, solution_str=attempt.row["prompt_str"] + attempt.solution_str)

@@ -2,78 +2,94 @@
 
 import contextlib
 import logging
-import os
-import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from verl_like.config.reward import RewardConfig
 from verl_like.errors import RunError
-from verl_like.rewards.function import WHOLE_STEP
-from verl_like.rewards.outcome import Attempt, Outcome
-from verl_like.rewards.process import ScoringProcess
+from verl_like.rewards.dispatcher import Dispatcher, Submission
+from verl_like.rewards.outcome import Attempt, Outcome, TrainerState
+from verl_like.rewards.signature import BATCHED
 
 log = logging.getLogger(__name__)
-COROUTINES_PER_PROCESS = 64
-Task = list[tuple[Attempt, Future[Outcome]]]
+WAIT_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class _Unsent:
+    attempt: Attempt
+    order: tuple[int, ...]
 
 
 class RewardPool:
-    """Checks the reward file when it is built. Each process is served by one thread."""
+    """Checks the reward file when it is built. Its methods may be called from any thread.
+
+    A future never raises: a failure is in its outcome. It can be cancelled until its call starts.
+    """
 
     def __init__(self, config: RewardConfig, environment: dict[str, str] | None = None) -> None:
-        self._config, self._environment = config, environment or {}
-        self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-        self._closed = False
-        first = ScoringProcess(config, self._environment)
-        try:
-            self.style = first.ready()
-        except BaseException:
-            first.kill()
-            raise
-        count = 1 if self.style in WHOLE_STEP else config.num_workers or min(8, max(1, (os.cpu_count() or 1) // 2))
-        self._processes = [first, *(ScoringProcess(config, self._environment) for _ in range(count - 1))]
-        for index in range(count):
-            threading.Thread(target=self._serve, args=[index], daemon=True).start()
+        self._config = config
+        self._dispatcher = Dispatcher(config, environment or {})
+        self.needs = self._dispatcher.needs
+        self.style = self.needs.style
+        self.batched = self.style in BATCHED
+        self.trainer_state = TrainerState()  # the trainer keeps it up to date
+        self._unsent: dict[Future[Outcome], _Unsent] = {}
+        self._lock = threading.Lock()
 
-    def submit(self, attempt: Attempt) -> Future[Outcome]:
-        """Scoring starts now; with a batch function, at `collect`."""
+    def submit(self, attempt: Attempt, order: tuple[int, ...] = ()) -> Future[Outcome]:
+        """Scoring starts now. With a batched function it starts at `flush`, and `order` is the place in the batch."""
         future: Future[Outcome] = Future()
-        if self.style not in WHOLE_STEP:
-            self._tasks.put([(attempt, future)])
+        if self.batched:
+            with self._lock:
+                self._unsent[future] = _Unsent(attempt, order)
+        else:
+            self._dispatcher.put([Submission(attempt, future)], self.trainer_state)
         return future
+
+    def flush(self, futures: Iterable[Future[Outcome]] | None = None) -> None:
+        """Send what a batched function has not been given yet as one batch, without waiting for it.
+
+        With `futures`, the batch has only those, in that order.
+        """
+        with self._lock:
+            if futures is None:
+                futures = sorted(self._unsent, key=lambda future: self._unsent[future].order)
+            batch = []
+            for future in futures:
+                if future in self._unsent:
+                    batch.append(Submission(self._unsent.pop(future).attempt, future))
+            for future in [future for future in self._unsent if future.cancelled()]:
+                batch.append(Submission(self._unsent.pop(future).attempt, future))  # the dispatcher drops it
+        if batch:
+            self._dispatcher.put(batch, self.trainer_state)
 
     def collect(
         self, submitted: Sequence[tuple[Attempt, Future[Outcome]]], while_waiting: Callable[[], None] = lambda: None
     ) -> list[Outcome]:
         """The outcomes, in this order, under the policies. One without a score is left out of training."""
-        if submitted and self.style in WHOLE_STEP:
-            self._tasks.put(list(submitted))
+        self.flush(future for _, future in submitted)
         outcomes = []
+        failures = []
         for attempt, future in submitted:
             while not future.done():
                 while_waiting()
                 with contextlib.suppress(TimeoutError):
-                    future.exception(0.2)
-            if future.result().failure:
+                    future.result(WAIT_SECONDS)
+            outcome = future.result()
+            if outcome.failure:
                 while_waiting()  # a SIGTERM to every process also ends the reward's children, which is not its fault
-            outcomes.append(self.under_policy(attempt, future.result()))
-        failed = [(attempt, found) for (attempt, _), found in zip(submitted, outcomes, strict=True) if found.failure]
-        if failed:
-            attempt, first = failed[0]
-            message = "The reward failed for %d of %d responses, first on %s: %s"
-            log.warning(message, len(failed), len(outcomes), attempt.origin, first.detail)
+                failures.append(f"{attempt.origin}: {outcome.detail}")
+            outcomes.append(self.under_policy(attempt, outcome))
+        if failures:
+            message = "The reward failed for %d of %d responses, first on %s"
+            log.warning(message, len(failures), len(outcomes), failures[0])
         return outcomes
 
-    def close(self) -> None:
-        self._closed = True
-        for process in self._processes:
-            self._tasks.put(None)
-            process.kill()
-
     def under_policy(self, attempt: Attempt, outcome: Outcome) -> Outcome:
+        """Raises if the outcome is a failure that stops the run."""
         if outcome.failure is None:
             return outcome
         if outcome.failure == "fatal":
@@ -86,20 +102,7 @@ class RewardPool:
             )
         return replace(outcome, score=0.0) if policy == "zero" else outcome
 
-    def _serve(self, index: int) -> None:
-        while (task := self._tasks.get()) is not None and not self._closed:
-            with contextlib.suppress(queue.Empty):
-                while self.style == "concurrent" and len(task) < COROUTINES_PER_PROCESS and not self._closed:
-                    task += self._tasks.get_nowait() or []
-            if task := [(attempt, future) for attempt, future in task if future.set_running_or_notify_cancel()]:
-                self._run(index, task)
-
-    def _run(self, index: int, task: Task) -> None:
-        try:
-            if not self._processes[index].alive:
-                self._processes[index] = ScoringProcess(self._config, self._environment)
-            outcomes = self._processes[index].score([attempt for attempt, _ in task])
-        except Exception as error:
-            outcomes = [Outcome(failure="fatal", detail=str(error))] * len(task)
-        for (_, future), outcome in zip(task, outcomes, strict=True):
-            future.set_result(outcome)
+    def close(self) -> None:
+        """Kill the processes. Every future that is still open gets a fatal outcome."""
+        self._dispatcher.close()
+        self.flush()
