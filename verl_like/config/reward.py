@@ -24,7 +24,7 @@ class RewardFunctionConfig(Section):
 
 class RewardManagerConfig(Section):
     name: Literal["naive", "dapo", "gdpo", "prime", "batch"] = "naive"
-    """The first three call once per response. `prime` does so by position; `batch` calls with lists of many responses."""
+    """The first three call once per response. `prime` does so by position; `batch` calls once per batch, with lists."""
 
 
 class OverlongConfig(Section):
