@@ -19,7 +19,13 @@ RESERVED_VLLM_ARGUMENTS = (
 
 
 def check(config: Config) -> None:
-    if problems := [*_batch_problems(config), *_algorithm_problems(config), *_other_problems(config)]:
+    problems = [
+        *_batch_problems(config),
+        *_algorithm_problems(config),
+        *_mode_problems(config),
+        *_other_problems(config),
+    ]
+    if problems:
         raise InputError("\n".join(problems))
     for warning in _warnings(config):
         log.warning(warning)
@@ -90,6 +96,20 @@ def _algorithm_problems(config: Config) -> Iterator[str]:
         yield "reward.reward_model.enable=true needs reward.reward_model.model_path."
 
 
+def _mode_problems(config: Config) -> Iterator[str]:
+    mode = config.trainer.v1
+    rollout = config.rollout
+    if mode.is_separate and not rollout.nnodes:
+        yield f"trainer.v1.trainer_mode=separate_async needs {A}.rollout.nnodes, the nodes of the pool that generates."
+    if rollout.nnodes and not mode.is_separate:
+        yield f"{A}.rollout.nnodes={rollout.nnodes} needs trainer.v1.trainer_mode=separate_async."
+    if mode.is_async and rollout.over_sample_rate:
+        yield (
+            f"{A}.rollout.over_sample_rate aborts the longest responses, which trainer.v1.trainer_mode="
+            f"{mode.trainer_mode} carries into the next step. Remove one of the two keys."
+        )
+
+
 def _other_problems(config: Config) -> Iterator[str]:
     trainer = config.trainer
     if not config.actor_rollout_ref.model.path:
@@ -121,13 +141,16 @@ def _warnings(config: Config) -> Iterator[str]:
         yield f"GRPO with {A}.rollout.n=1 has no baseline: each advantage is the reward itself."
     elif rollout.n > 1 and not (rollout.do_sample and rollout.temperature):
         yield f"Greedy rollouts give {rollout.n} equal responses per prompt."
-    algorithm, shaping = config.algorithm, config.reward.reward_kwargs
+    algorithm = config.algorithm
+    shaping = config.reward.reward_kwargs
     if shaping.overlong_buffer_cfg.enable and shaping.overlong_buffer_cfg.len > (shaping.max_resp_len or 0):
         yield f"The overlong buffer is longer than a response's {shaping.max_resp_len} tokens, so all are penalised."
     if config.data.gen_batch_size not in (None, config.prompts_per_round):
         yield "No effect: data.gen_batch_size, without algorithm.filter_groups.enable=true."
-    if algorithm.rollout_correction.on and (rollout.top_k > 0 or rollout.top_p < 1):
-        yield "Rollout correction compares the engine's log-probs after top-k and top-p with the trainer's without."
+    if algorithm.rollout_correction.on and (rollout.top_k > 0 or rollout.top_p < 1 or rollout.min_p > 0):
+        yield "Rollout correction compares the engine's log-probs after top-k, top-p and min-p with the trainer's without."
+    if config.trainer.v1.is_async and not algorithm.rollout_correction.on:
+        yield "Tokens of older weights are trained without a correction: algorithm.rollout_correction.rollout_is=null."
     masters = {f"{A}.actor.fsdp_config": config.actor.fsdp_config, "critic.fsdp": config.critic.fsdp}
     for name, fsdp in masters.items():
         if fsdp.model_dtype == "bfloat16":

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from verl_like.config import async_keys, sampling_keys
 from verl_like.config.keys import OFF, Dialect, Rule
 from verl_like.config.schema import Config
 
@@ -44,6 +45,7 @@ SPELLINGS = {
     "ray_init": "ray_kwargs.ray_init",
     "trainer.profile_steps": "global_profiler.steps",
     "trainer.val_generations_to_log_to_wandb": "trainer.log_val_generations",
+    **async_keys.SPELLINGS,
 }
 
 # Keys that stand for other keys with other values, in the words of docs/settings.md. See `translated`.
@@ -53,6 +55,7 @@ TRANSLATIONS = {
     "rollout_is_veto_threshold}": "verl 0.6.0's form of `algorithm.rollout_correction`",
     "algorithm.rollout_correction.use_policy_gradient": "true: `loss_type=reinforce`",
     "trainer.remove_previous_ckpt_in_save": "true: `max_actor_ckpt_to_keep=1` and `max_critic_ckpt_to_keep=1`",
+    **async_keys.TRANSLATIONS,
 }
 
 WITHOUT_EFFECT = (
@@ -106,7 +109,7 @@ WITHOUT_EFFECT = (
     ),
     Rule(
         "A.rollout.{data_parallel_size,expert_parallel_size,pipeline_model_parallel_size,scheduling_policy,"
-        "skip_tokenizer_init,n_gpus_per_node,router_config_path,disaggregation,engine_kwargs.{sglang,trtllm},"
+        "skip_tokenizer_init,router_config_path,disaggregation,engine_kwargs.{sglang,trtllm},"
         "engine_kwargs.vllm.{disable_mm_preprocessor_cache,swap_space}}",
         "it tunes a kind of engine that is not used; there is one engine per tensor-parallel group",
     ),
@@ -118,7 +121,7 @@ WITHOUT_EFFECT = (
         f"{REWARD_MODEL}.{{rollout,enable_resource_pool,n_gpus_per_node,nnodes,launch_reward_fn_async}}",
         "rewards overlap with generation, and a reward model shares the training devices",
     ),
-    Rule("algorithm.filter_groups.max_inflight_gen_batches", "rounds of generation follow each other"),
+    Rule("algorithm.filter_groups.max_inflight_gen_batches", "a group that fails is replaced at once"),
     Rule(
         "{A.rollout.{disable_log_stats,trace,prometheus,moe_load_balance_metrics_interval},"
         f"{{actor_rollout_ref,A.actor,A.ref,A.rollout,critic,{REWARD_MODEL}}}.profiler,trainer.npu_profile,"
@@ -128,7 +131,7 @@ WITHOUT_EFFECT = (
         "the only profiler is torch's, for `global_profiler.steps`",
     ),
     Rule(
-        "{hydra,transfer_queue,trainer.{use_legacy_worker_impl,use_v1,v1,ray_wait_register_center_timeout,"
+        "{hydra,transfer_queue,trainer.{use_legacy_worker_impl,use_v1,ray_wait_register_center_timeout,"
         "esi_redundant_time,del_local_ckpt_after_load}}",
         "it concerns verl's inner workings",
     ),
@@ -137,6 +140,8 @@ WITHOUT_EFFECT = (
         f"{{{MODEL},A.rollout}}.mtp}}",
         "it belongs to a feature that is off",
     ),
+    *async_keys.WITHOUT_EFFECT,
+    *sampling_keys.WITHOUT_EFFECT,
 )
 
 REFUSED = (
@@ -150,14 +155,7 @@ REFUSED = (
         "Megatron is not supported; remove the key to train with FSDP2",
         (),
     ),
-    Rule("{async_training,rollout}", "the asynchronous trainers are not supported; remove the key", ()),
-    Rule("A.hybrid_engine", "all roles share the devices; the asynchronous trainers are not supported", (True,)),
-    Rule(
-        "{A.rollout.nnodes,trainer.v1.trainer_mode}",
-        "generation and training take turns; the asynchronous trainers are not supported",
-        (None, 0, "sync"),
-    ),
-    Rule("A.rollout.mode", "generation is always on-policy", ("sync", "async")),
+    Rule("A.rollout.mode", "`trainer.v1.trainer_mode` selects asynchronous training", ("sync", "async")),
     Rule("A.rollout.logprobs_mode", "log-probs are those of the sampled distribution", ("processed_logprobs",)),
     Rule("A.rollout.engine_kwargs.dynamo", "Dynamo is not supported; remove the key", OFF),
     Rule("{A.rollout.n_agent,A.actor.state_masking,retriever}", "use `rollout.n`, and a tool for the search", OFF),
@@ -205,6 +203,7 @@ REFUSED = (
         OFF,
     ),
     Rule("trainer.default_hdfs_dir", "HDFS is not supported; mount it, and set `trainer.default_local_dir`", OFF),
+    *sampling_keys.REFUSED,
 )
 
 PPO = Dialect(Config, SPELLINGS, (*WITHOUT_EFFECT, *REFUSED))
@@ -212,24 +211,32 @@ PPO = Dialect(Config, SPELLINGS, (*WITHOUT_EFFECT, *REFUSED))
 
 def translated(given: dict[str, Any]) -> dict[str, Any]:
     """Replace the keys of `TRANSLATIONS`."""
-    given, correction = dict(given), "algorithm.rollout_correction."
+    given = dict(given)
+    for name, value in _old_forms_of_correction(given).items():
+        given[f"algorithm.rollout_correction.{name}"] = value
+    if given.pop("trainer.remove_previous_ckpt_in_save", False):
+        given["trainer.max_actor_ckpt_to_keep"] = 1
+        given["trainer.max_critic_ckpt_to_keep"] = 1
+    return async_keys.translated(given)
+
+
+def _old_forms_of_correction(given: dict[str, Any]) -> dict[str, Any]:
+    """Removes them from `given`, and returns what they mean under `algorithm.rollout_correction`."""
     meant: dict[str, Any] = {}
     for name in ("imp_ratio_cap", "tis_imp_ratio_cap"):
         cap = given.pop(f"actor_rollout_ref.actor.{name}", None)
         if cap and not (isinstance(cap, int | float) and cap < 0):
             meant |= {"rollout_is": "token", "rollout_is_threshold": cap}
 
-    upper, lower, level, mode = (
-        given.pop(f"algorithm.rollout_is_{name}", None) for name in ("threshold", "threshold_lower", "level", "mode")
-    )
+    upper = given.pop("algorithm.rollout_is_threshold", None)
+    lower = given.pop("algorithm.rollout_is_threshold_lower", None)
+    level = given.pop("algorithm.rollout_is_level", None)
+    mode = given.pop("algorithm.rollout_is_mode", None)
     veto = given.pop("algorithm.rollout_is_veto_threshold", 1e-4)
     if given.pop("algorithm.rollout_is", False) and upper:
         meant |= {"rollout_is": level or "token", "rollout_is_threshold": upper, "rollout_token_veto_threshold": veto}
         if mode not in (None, "truncate"):
             meant["rollout_is_threshold"] = f"{lower or ''}_{upper}" if mode == "mask" else mode
-    if given.pop(correction + "use_policy_gradient", False):
+    if given.pop("algorithm.rollout_correction.use_policy_gradient", False):
         meant["loss_type"] = "reinforce"
-
-    if given.pop("trainer.remove_previous_ckpt_in_save", False):
-        given |= {"trainer.max_actor_ckpt_to_keep": 1, "trainer.max_critic_ckpt_to_keep": 1}
-    return given | {correction + name: value for name, value in meant.items()}
+    return meant

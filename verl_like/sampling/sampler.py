@@ -11,7 +11,6 @@ import numpy as np
 from verl_like.agents.episode import Task
 from verl_like.agents.registry import Agents
 from verl_like.config import Config
-from verl_like.config.roles import SamplingConfig
 from verl_like.controller import WorkerGroup
 from verl_like.data.prompts import Prompt, Prompts
 from verl_like.rollout.engine import Completion, Request, Sampling, seeds_of
@@ -94,7 +93,7 @@ class Sampler:
 
     def _requests(self, prompts: list[Prompt], groups: list[int], step: int, purpose: int) -> list[Request]:
         rollout, limit = self.config.rollout, self.config.data.max_response_length
-        greedy = SamplingConfig(do_sample=False)
+        greedy = rollout.greedy
         settings = {TRAINING: rollout, VALIDATION: rollout.val_kwargs, BASELINE: greedy}[purpose]
         sampling = Sampling.of(settings, rollout.ignore_eos)
         requests: list[Request] = []

@@ -1,7 +1,6 @@
 """The inputs of a reinforcement-learning run, checked before any model loads."""
 
 import math
-import reprlib
 from dataclasses import replace
 from functools import partial
 
@@ -20,8 +19,9 @@ from verl_like.planning.plan import Hardware, Plan
 from verl_like.planning.planner import make_plan
 from verl_like.rewards.pool import RewardPool
 from verl_like.rewards.scorers import SCORERS, math_verify, scorer_for
-from verl_like.rollout.engine import Sampling
 from verl_like.rollout.native.admission import admit_to_native_engine
+from verl_like.rollout.sampling import Sampling, check_stop_ids
+from verl_like.sampling.reward_check import check_reward
 from verl_like.sampling.reward_model import RewardModel
 from verl_like.sampling.sampler import Sampler
 from verl_like.sampling.scoring import Scoring
@@ -42,6 +42,7 @@ class PpoJob:
         if config.uses_critic:
             self.sources["critic"] = ModelSource.of(config.critic.model, "critic.model", True, policy.freeze_vision)
         vocabulary = self.tokenizer.vocabulary
+        check_stop_ids(config.rollout, vocabulary)
         self.shapes = {role: admitted_shape(config, source, vocabulary) for role, source in self.sources.items()}
         if config.uses_critic and self.shapes["critic"].logits < self.shapes["actor"].vocabulary:
             raise InputError("critic.model.path has fewer tokens than the actor; they must share a tokenizer.")
@@ -66,6 +67,13 @@ class PpoJob:
             check_length(source, self.longest, "Lower data.max_response_length")
         self._check_combinations()
         self.rewards = RewardPool(config.reward, declared_environment(config)) if self._has_function() else None
+        if self.rewards:
+            try:
+                scored = [self.val] if self._reward_model and self.val else self._sets
+                check_reward(config, self.tokenizer, self.rewards, scored)
+            except BaseException:
+                self.rewards.close()
+                raise
 
     def _length_of_training(self) -> tuple[int, Position | None]:
         """Under group filtering a step takes any number of rows, so the epochs may end before the steps do."""
@@ -114,9 +122,7 @@ class PpoJob:
             f"Steps: {self.total_steps}, each of {prompts} prompts x {n} = {prompts * n} responses, in "
             f"{math.ceil(prompts / mini) * (config.actor.ppo_epochs or 1)} update(s) of {mini} prompts "
             f"({mini * n} responses).\n"
-            f"Sampling: temperature {sampling.temperature:g}, top-k {sampling.top_k or 'off'}, "
-            f"top-p {sampling.top_p:g}, at most {config.data.max_response_length} tokens, stop ids "
-            f"{'ignored' if sampling.ignore_eos else reprlib.repr(list(self.tokenizer.stop_ids))}."
+            f"Sampling: {sampling.describe(self.tokenizer.stop_ids)}, at most {config.data.max_response_length} tokens."
         )
 
     def plan(self, hardware: Hardware) -> Plan:
