@@ -10,14 +10,20 @@ from verl_like.batch import Batch
 
 
 def loss_weights(mini_batch: Batch, mode: str, scale: float = 1.0) -> Tensor:
-    """[T]. `scale` is the divisor of `seq-mean-token-sum-norm`."""
+    """[T]: the weight of each token."""
+    return mini_batch.spread(response_weights(mini_batch, mode, scale))
+
+
+def response_weights(mini_batch: Batch, mode: str, scale: float = 1.0) -> Tensor:
+    """[N]: the weight of each trained token of a response. `scale` is the divisor of `seq-mean-token-sum-norm`."""
     lengths = mini_batch.policy_lengths.double()
-    tokens, responses = lengths.sum().clamp(min=1), (lengths > 0).sum().clamp(min=1)
-    divisor = {
+    tokens = lengths.sum().clamp(min=1)
+    responses = (lengths > 0).sum().clamp(min=1)
+    divisors = {
         "token-mean": tokens,
         "token-sum": torch.ones(()),
         "seq-mean-token-sum": responses,
         "seq-mean-token-mean": responses * lengths.clamp(min=1),
         "seq-mean-token-sum-norm": responses * scale,
-    }[mode]
-    return mini_batch.spread(torch.ones_like(lengths) / divisor).float()
+    }
+    return (torch.ones_like(lengths) / divisors[mode]).float()
