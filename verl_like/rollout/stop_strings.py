@@ -29,8 +29,9 @@ class StopStrings:
         if not stops:
             return None
         window = max(len(stop.encode()) for stop in stops) + CHARACTER_BYTES  # a token has at least one byte
-        last_characters = {stop[-1] if stop[-1].isascii() else BROKEN_CHARACTER for stop in stops}
-        last_characters.update(stop[-1] for stop in stops)
+        last_characters = {stop[-1] for stop in stops}
+        if not all(character.isascii() for character in last_characters):  # it may be spelt in several tokens
+            last_characters.add(BROKEN_CHARACTER)
         for index in range(checked, len(token_ids)):
             # Decoding is slow, and few tokens have the last character of a stop string.
             if last_characters.isdisjoint(self._text_of(int(token_ids[index]))):

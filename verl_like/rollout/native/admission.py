@@ -51,7 +51,8 @@ def _largest_error(source: ModelSource) -> float:
     ended: list[Completion] = []
     while engine.busy:
         ended += engine.step()
-    batch = Batch.from_lists([prompts[each.id] for each in ended], [0, 1], [each.token_ids for each in ended])
+    ended.sort(key=lambda completion: completion.id)
+    batch = Batch.from_lists(prompts, [0, 1], [completion.token_ids for completion in ended])
     expected = plain_outputs(plain, batch, VOCABULARY)["log_probs"].numpy()
-    found = np.concatenate([each.log_probs for each in ended if each.log_probs is not None])
-    return float(np.abs(found - expected).max())
+    log_probs = np.concatenate([completion.log_probs for completion in ended if completion.log_probs is not None])
+    return float(np.abs(log_probs - expected).max())

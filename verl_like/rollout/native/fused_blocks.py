@@ -47,7 +47,8 @@ class FusedBlocks:
         residual = self._decoder.embed_tokens(input_ids)
         update = None
         for block in self._blocks:
-            attention, mlp = block.module.self_attn, block.module.mlp
+            attention = block.module.self_attn
+            mlp = block.module.mlp
             hidden = add_and_norm(residual, update, block.module.input_layernorm.weight, epsilon)
             query, key, value = rotated_heads(project(hidden, attention.q_proj.fused.weight), positions, block.rule)
             hidden = attend(attention, query, key, value, block.scoring).flatten(1)

@@ -1,5 +1,7 @@
 """Sibling projections of one input as one matrix product, without touching the model's code."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -26,7 +28,8 @@ class _Fused(nn.Module):
 class _Part(nn.Module):
     def __init__(self, fused: _Fused, index: int) -> None:
         super().__init__()
-        self.fused, self.index = fused, index
+        self.fused = fused
+        self.index = index
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.fused(self.index, hidden)
@@ -41,11 +44,19 @@ def _joined(layers: list[nn.Linear], name: str) -> nn.Parameter:
     return nn.Parameter(joined, requires_grad=False)
 
 
+def _can_fuse(layers: list[Any]) -> bool:
+    if any(type(layer) is not nn.Linear for layer in layers):
+        return False
+    same_input = len({layer.in_features for layer in layers}) == 1
+    all_or_none_biased = len({layer.bias is None for layer in layers}) == 1
+    return same_input and all_or_none_biased
+
+
 def fuse_projections(model: nn.Module) -> None:
     for module in list(model.modules()):
         for names in SIBLINGS:
-            layers = [layer for name in names if type(layer := getattr(module, name, None)) is nn.Linear]
-            if len(layers) == len(names) and len({(layer.in_features, layer.bias is None) for layer in layers}) == 1:
+            layers: list[Any] = [getattr(module, name, None) for name in names]
+            if _can_fuse(layers):
                 fused = _Fused(layers)
                 for index, name in enumerate(names):
                     setattr(module, name, _Part(fused, index))

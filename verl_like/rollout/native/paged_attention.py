@@ -30,8 +30,10 @@ class Decode:
     lengths: Tensor
 
     def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        options = scoring.scale, scoring.window or 0, scoring.softcap or 0.0
-        return decode_attention(query, key, value, module.kv_cache, self.table, self.lengths, *options)
+        window = scoring.window or 0
+        softcap = scoring.softcap or 0.0
+        cache = module.kv_cache
+        return decode_attention(query, key, value, cache, self.table, self.lengths, scoring.scale, window, softcap)
 
 
 # The write to the cache is not declared: the compiler might copy the whole cache to honour it, and nothing but this
@@ -66,8 +68,10 @@ def gathering_attention(
 ) -> Tensor:
     """The obvious way: copy each row's pages together."""
     page_tokens = cache.shape[3]
-    _store(cache, table.gather(1, lengths[:, None] // page_tokens)[:, 0], lengths % page_tokens, key, value)
-    keys, values = cache[:, table[:, : int(lengths.max()) // page_tokens + 1]].transpose(2, 3).flatten(3, 4)
+    last_pages = table.gather(1, lengths[:, None] // page_tokens)[:, 0]
+    _store(cache, last_pages, lengths % page_tokens, key, value)
+    used_pages = table[:, : int(lengths.max()) // page_tokens + 1]
+    keys, values = cache[:, used_pages].transpose(2, 3).flatten(3, 4)  # [rows, kv heads, tokens, dim] each
     visible = visible_keys(lengths[:, None], torch.arange(keys.shape[2], device=keys.device), scoring)
     return masked_attention(query[:, :, None], keys, values, visible[:, None, None], scoring)[:, :, 0].contiguous()
 

@@ -10,6 +10,7 @@ class Pages:
 
     def __init__(self, count: int) -> None:
         self._holders = np.zeros(count, np.int32)
+        # A stack, of which the first `available` entries count.
         self._free = np.arange(count - 1, SCRATCH, -1, dtype=np.int32)
         self.available = count - 1
 

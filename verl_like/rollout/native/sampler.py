@@ -108,10 +108,17 @@ def draw(
     tops = blocks.amax(2)
     masses = tops + (blocks - tops[:, :, None]).exp().sum(2).log()
     sampled = ~greedy[:, None]
-    block = torch.where(sampled, masses + _gumbel(seed, position, ROW_BLOCK, masses.shape[1]), tops).argmax(1)
+
+    block_noise = _gumbel(seed, position, ROW_BLOCK, masses.shape[1])
+    block = torch.where(sampled, masses + block_noise, tops).argmax(1)
+
     inner = blocks.gather(1, block[:, None, None].expand(-1, 1, ROW_BLOCK))[:, 0]
-    choice = torch.where(sampled, inner + _gumbel(seed, position, 0, ROW_BLOCK), inner).argmax(1)
-    return block * ROW_BLOCK + choice, inner.gather(1, choice[:, None])[:, 0] - masses.logsumexp(1)
+    inner_noise = _gumbel(seed, position, 0, ROW_BLOCK)
+    choice = torch.where(sampled, inner + inner_noise, inner).argmax(1)
+
+    tokens = block * ROW_BLOCK + choice
+    log_probs = inner.gather(1, choice[:, None])[:, 0] - masses.logsumexp(1)
+    return tokens, log_probs
 
 
 def _gumbel(seed: Tensor, position: Tensor, first: int, count: int) -> Tensor:

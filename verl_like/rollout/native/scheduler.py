@@ -15,6 +15,8 @@ from verl_like.rollout.native.pages import SCRATCH, Pages
 from verl_like.rollout.native.prefills import Admission, PageCopy, PartialCopy, Prefix, Run
 from verl_like.rollout.stop_strings import StopStrings
 
+# Most attention kernels copy a prefix's keys and values for each run after it. So many take about one token's memory.
+COPIED_KEYS_PER_TOKEN = 8
 SLOT = np.dtype(
     [
         ("token", np.int64),  # the last known one
@@ -121,11 +123,10 @@ class Scheduler:
             if not fits and (self._requests or used_up):
                 break
 
-            tokens = len(ids) - 1 - prefix_length
+            own_tokens = len(ids) - 1 - prefix_length
             # A response's run needs its prefix in the same pass, even if an earlier pass has stored that.
-            runs_prefix = not self._prefix or (tokens > 0 and not admission.has_run_of(self._prefix))
-            if runs_prefix:
-                tokens += prefix_length + 1
+            runs_prefix = not self._prefix or (own_tokens > 0 and not admission.has_run_of(self._prefix))
+            tokens = _prefill_cost(prefix_length, own_tokens, runs_prefix)
             if tokens and admission.tokens and admission.tokens + tokens > self._plan.prefill_tokens:
                 break
             admission.tokens += tokens
@@ -281,3 +282,11 @@ class Scheduler:
         if self._prefix:
             self._pages.release(self._prefix.pages)
             self._prefix = None
+
+
+def _prefill_cost(prefix_length: int, own_tokens: int, runs_prefix: bool) -> int:
+    """In tokens, against the limit of one prefill."""
+    cost = prefix_length + 1 if runs_prefix else 0
+    if own_tokens:
+        cost += own_tokens + prefix_length // COPIED_KEYS_PER_TOKEN
+    return cost

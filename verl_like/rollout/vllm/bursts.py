@@ -30,7 +30,8 @@ def decode_in_bursts(core: Any) -> None:
 
 class _Bursts:
     def __init__(self, scheduler: Any, executor: Any) -> None:
-        self._scheduler, self._executor = scheduler, executor
+        self._scheduler = scheduler
+        self._executor = executor
         self._take_one_by_one = replace_token_intake(scheduler, self.take_tokens)
 
     def step(self) -> tuple[dict[int, Any], bool]:
@@ -94,18 +95,24 @@ def _repeated(scheduled: Any, later: int) -> Any:
 
 def _joined(outputs: list[Any], names: list[str]) -> ModelRunnerOutput:
     """One output with several tokens for each request, as speculative decoding would give."""
-    steps = [(output, [output.req_id_to_index[name] for name in names]) for output in outputs]
-    by_step = ([output.sampled_token_ids[row][0] for row in rows] for output, rows in steps)
-    log_probs = None
-    if outputs[0].logprobs is not None:
-        ids, values, ranks = (
-            np.concatenate(np.stack([output.logprobs[part][rows] for output, rows in steps], axis=1))
-            for part in range(3)
-        )
-        log_probs = LogprobsLists(ids, values, ranks, list(range(0, len(ids) + 1, len(steps))))
+    rows_by_step = [[output.req_id_to_index[name] for name in names] for output in outputs]
+    tokens_by_step = []
+    for output, rows in zip(outputs, rows_by_step, strict=True):
+        tokens_by_step.append([output.sampled_token_ids[row][0] for row in rows])
     return ModelRunnerOutput(
         req_ids=names,
         req_id_to_index={name: row for row, name in enumerate(names)},
-        sampled_token_ids=[list(tokens) for tokens in zip(*by_step, strict=True)],
-        logprobs=log_probs,
+        sampled_token_ids=[list(tokens) for tokens in zip(*tokens_by_step, strict=True)],
+        logprobs=None if outputs[0].logprobs is None else _joined_log_probs(outputs, rows_by_step),
     )
+
+
+def _joined_log_probs(outputs: list[Any], rows_by_step: list[list[int]]) -> LogprobsLists:
+    def by_request(name: str) -> np.ndarray:
+        """One field's entries for every step of the first request, then for those of the second, and so on."""
+        by_step = [getattr(output.logprobs, name)[rows] for output, rows in zip(outputs, rows_by_step, strict=True)]
+        return np.concatenate(np.stack(by_step, axis=1))
+
+    token_ids = by_request("logprob_token_ids")
+    offsets = list(range(0, len(token_ids) + 1, len(outputs)))
+    return LogprobsLists(token_ids, by_request("logprobs"), by_request("sampled_token_ranks"), offsets)

@@ -26,8 +26,9 @@ def quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
     low, high = weight.aminmax(dim=1, keepdim=True)
     scales = torch.maximum(-low, high).float().clamp(min=1e-12) / 127
     values = torch.empty_like(weight, dtype=torch.int8)
-    for target, rows, scale in zip(*(part.split(ROWS_AT_ONCE) for part in (values, weight, scales)), strict=True):
-        target.copy_((rows / scale).round_())
+    for start in range(0, len(weight), ROWS_AT_ONCE):
+        rows = slice(start, start + ROWS_AT_ONCE)
+        values[rows].copy_((weight[rows] / scales[rows]).round_())
     return values, scales
 
 
@@ -59,7 +60,10 @@ class Int8LinearMethod(LinearMethodBase):
         values, scales = quantized(layer.weight.data)
         replace_parameter(layer, "weight", values)
         replace_parameter(layer, "weight_scale", scales)
-        layer.input_scale = layer.input_zero_point = layer.azp_adj = None
+        # Inputs are scaled as they come, and have no zero point.
+        layer.input_scale = None
+        layer.input_zero_point = None
+        layer.azp_adj = None
         self._kernel.process_weights_after_loading(layer)
         setattr(layer, PROCESSED_MARK, True)
 

@@ -16,9 +16,11 @@ BLOCKS_PER_PROGRAM = 32
 def fused_draw(
     scores: Tensor, temperature: Tensor, floor: Tensor, greedy: Tensor, seed: Tensor, position: Tensor, vocabulary: int
 ) -> tuple[Tensor, Tensor]:
-    rows, blocks = len(scores), triton.cdiv(vocabulary, ROW_BLOCK)
+    rows = len(scores)
+    blocks = triton.cdiv(vocabulary, ROW_BLOCK)
     tops, masses = scores.new_empty(2, rows, blocks, dtype=torch.float32)
-    tokens, log_probs = torch.empty_like(seed), torch.empty_like(floor)
+    tokens = torch.empty_like(seed)
+    log_probs = torch.empty_like(floor)
     given = scores, scores.stride(0), temperature, floor, tops, masses
     sizes = {"VOCABULARY": vocabulary, "BLOCKS": blocks, "BLOCK": ROW_BLOCK}
     _summarise[(rows, triton.cdiv(blocks, BLOCKS_PER_PROGRAM))](*given, **sizes, AT_ONCE=BLOCKS_PER_PROGRAM)

@@ -46,7 +46,8 @@ def add_and_norm(residual: Tensor, sliced: Tensor | None, weight: Tensor, epsilo
 
 def gated(both: Tensor) -> Tensor:
     """SiLU of each row's first half, times its second half."""
-    rows, width = len(both), both.shape[1] // 2
+    rows = len(both)
+    width = both.shape[1] // 2
     result = both.new_empty(rows, width)
     grid = (rows * triton.cdiv(width, GATES_AT_ONCE),)
     _gated[grid](both, result, WIDTH=width, AT_ONCE=GATES_AT_ONCE, **limits_of(both.device).overlap)
