@@ -15,3 +15,4 @@ class Progress:
     kl_coefficient: float | None = None  # None until it has been adapted
     skipped_updates: dict[str, int] = field(default_factory=dict)  # in a row, by role
     queue: bytes | None = field(default=None, repr=False)  # rollouts that no step has trained on yet
+    last_healthy_step: int = 0  # the last whose gradients were all finite, and not zero

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from verl_like.errors import RunError
+from verl_like.sharded.disk_progress import Tick
 
 
-def run_unless_stalled(work: Callable[[Callable[[], None]], None], what: str, stall_seconds: float) -> None:
+def run_unless_stalled(work: Callable[[Tick], None], what: str, stall_seconds: float) -> None:
     """Run `work(tick)`, and give up on it if it does not tick for `stall_seconds`."""
     progressed = threading.Event()
     outcome: Future[None] = Future()

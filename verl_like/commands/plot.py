@@ -5,12 +5,13 @@ import contextlib
 import difflib
 import fnmatch
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
 
 from verl_like.commands.cli import run_command
-from verl_like.errors import InputError
+from verl_like.errors import InputError, printable
 
 Curves = dict[str, dict[int, float]]
 USUAL = (
@@ -23,7 +24,8 @@ USUAL = (
     "*/grad_norm",
     "timing_s/step",
 )
-COLUMNS, MOST_PANELS = 3, 30
+COLUMNS = 3
+MOST_PANELS = 30
 
 
 def main(arguments: list[str]) -> int:
@@ -33,20 +35,25 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--output", type=Path, default=Path("curves.png"), help="a .png, .svg or .pdf")
     options = parser.parse_args(arguments)
     runs = {str(path): read_curves(path.expanduser()) for path in options.runs}
-    known = list(dict.fromkeys(name for curves in runs.values() for name in curves))
-    names: list[str] = []
-    for pattern in options.metrics or USUAL:
-        names += (found := [pattern] if pattern in known else fnmatch.filter(known, pattern))
-        if options.metrics and not found:
-            raise InputError(
-                f"--metrics: no run has {pattern}. The nearest is {difflib.get_close_matches(pattern, known, 1, 0)[0]}."
-            )
-    names = list(dict.fromkeys(names or known))
+    names = _chosen_names(runs, options.metrics)
     if len(names) > MOST_PANELS:
         raise InputError(f"--metrics matches {len(names)} names, and one figure holds {MOST_PANELS}.")
     _draw(runs, names, options.output.expanduser())
     print(f"Wrote {options.output}.")
     return 0
+
+
+def _chosen_names(runs: dict[str, Curves], patterns: list[str] | None) -> list[str]:
+    """Without patterns, the usual metrics; and all of them if the runs have none of those."""
+    logged = list(dict.fromkeys(name for curves in runs.values() for name in curves))
+    chosen = []
+    for pattern in patterns or USUAL:
+        matches = [pattern] if pattern in logged else fnmatch.filter(logged, pattern)
+        if patterns and not matches:
+            nearest = difflib.get_close_matches(pattern, logged, n=1, cutoff=0)[0]
+            raise InputError(f"--metrics: no run has {pattern}. The nearest is {printable(nearest)}.")
+        chosen += matches
+    return list(dict.fromkeys(chosen)) or logged
 
 
 def read_curves(path: Path) -> Curves:
@@ -70,9 +77,14 @@ def read_curves(path: Path) -> Curves:
 
 
 def _entries(line: str) -> tuple[int, list[tuple[str, Any]]]:
-    if found := re.search(r"\bstep:(\d+) - (.*)", line):
-        pairs = (entry.rpartition(":") for entry in found[2].split(" - "))
-        return int(found[1]), [(name, re.sub(r"^np\.\w+\((.*)\)$", r"\1", value)) for name, _, value in pairs]
+    """The step and the metrics in a line of the console, ours or verl's, or of metrics.jsonl."""
+    console_line = re.search(r"\bstep:(\d+) - (.*)", line)
+    if console_line:
+        entries = []
+        for entry in console_line[2].split(" - "):
+            name, _, value = entry.rpartition(":")
+            entries.append((name, re.sub(r"^np\.\w+\((.*)\)$", r"\1", value)))  # verl prints np.float64(0.5)
+        return int(console_line[1]), entries
     try:
         row = json.loads(line)
         return int(row["step"]), list(row["data"].items())
@@ -87,13 +99,16 @@ def _draw(runs: dict[str, Curves], names: list[str], output: Path) -> None:
     except ImportError:
         raise InputError("Plotting needs matplotlib. Install the `plot` extra.") from None
     columns = min(COLUMNS, len(names))
-    rows = -(-len(names) // columns)
+    rows = math.ceil(len(names) / columns)
     with matplotlib.rc_context({"text.parse_math": False}):
         figure = Figure(figsize=(4.5 * columns, 3.2 * rows), layout="constrained")
         for index, name in enumerate(names):
             axes = figure.add_subplot(rows, columns, index + 1, title=name, xlabel="step")
-            points = [sorted(curves.get(name, {}).items()) for curves in runs.values()]
-            lines = [axes.plot([x for x, _ in each], [y for _, y in each], marker=".")[0] for each in points]
+            lines = []
+            for curves in runs.values():
+                curve = curves.get(name, {})
+                steps = sorted(curve)
+                lines += axes.plot(steps, [curve[step] for step in steps], marker=".")
             axes.grid(alpha=0.3)
         if len(runs) > 1:
             figure.legend(lines, list(runs), loc="outside lower center", ncols=columns)

@@ -1,11 +1,13 @@
 """The root of the settings, and the sections that belong to no single model."""
 
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 from verl_like.config.algorithm import AlgorithmConfig
 from verl_like.config.data import DataConfig
 from verl_like.config.reward import RewardConfig
 from verl_like.config.roles import ActorConfig, ActorRolloutRefConfig, CriticConfig, FsdpConfig, RolloutConfig
+from verl_like.config.secrets import Secrets
 from verl_like.config.section import Count, Listed, Section
 from verl_like.config.trainer import TrainerConfig
 
@@ -33,6 +35,7 @@ class Config(Section):
     trainer: TrainerConfig = TrainerConfig()
     global_profiler: ProfilerConfig = ProfilerConfig()
     ray_kwargs: RayConfig = RayConfig()
+    _variables: frozenset[str] = frozenset()
 
     @property
     def actor(self) -> ActorConfig:
@@ -51,18 +54,26 @@ class Config(Section):
     def fsdp(self, role: str) -> FsdpConfig:
         return self.critic.fsdp if role == "critic" else self.actor.fsdp_config
 
+    def note_variables(self, names: Iterable[str]) -> None:
+        """Internal. The environment variables that `${oc.env:...}` has read into these settings."""
+        self._variables = frozenset(names)
+
+    def secrets(self) -> Secrets:
+        """Internal. What a variable gives to one of the trainer's own settings, such as a path, is no secret."""
+        public_text = "\n".join(_declared_values(self))
+        return Secrets.of(self.model_dump(mode="json"), self._variables, public_text)
+
     def recorded(self) -> dict[str, Any]:
-        """As JSON, for files and trackers. The values of environment variables may be secrets, and are left out."""
-        settings = self.model_dump(mode="json")
-        environment = settings["ray_kwargs"]["ray_init"].get("runtime_env") or {}
-        if environment.get("env_vars"):
-            environment["env_vars"] = dict.fromkeys(environment["env_vars"], "...")
-        return settings
+        """As JSON and without secrets, for files and trackers."""
+        return self.secrets().hidden_in_setting("", self.model_dump(mode="json"))
 
     @property
     def uses_critic(self) -> bool:
-        wanted = self.algorithm.adv_estimator == "gae" if self.critic.enable is None else self.critic.enable
-        return wanted and not self.trainer.val_only
+        if self.trainer.val_only:
+            return False
+        if self.critic.enable is None:
+            return self.algorithm.adv_estimator == "gae"
+        return self.critic.enable
 
     @property
     def uses_reference(self) -> bool:
@@ -72,8 +83,21 @@ class Config(Section):
     def needs_reference_model(self) -> bool:
         """With a fresh adapter, the reference is the actor with the adapter off."""
         model = self.actor_rollout_ref.model
-        return self.uses_reference and not (model.lora_rank and not model.lora_adapter_path)
+        has_fresh_adapter = model.lora_rank and not model.lora_adapter_path
+        return self.uses_reference and not has_fresh_adapter
 
     @property
     def prompts_per_round(self) -> int:
-        return (self.algorithm.filter_groups.enable and self.data.gen_batch_size) or self.data.train_batch_size
+        if self.algorithm.filter_groups.enable and self.data.gen_batch_size:
+            return self.data.gen_batch_size
+        return self.data.train_batch_size
+
+
+def _declared_values(section: Section) -> Iterator[str]:
+    """Those of the schema's own keys. Free-form groups, such as `reward_kwargs`, and users' own keys are left out."""
+    for name in type(section).model_fields:
+        value = getattr(section, name)
+        if isinstance(value, Section):
+            yield from _declared_values(value)
+        elif not isinstance(value, dict):
+            yield str(value)

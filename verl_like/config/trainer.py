@@ -30,19 +30,21 @@ class TrainerConfig(Section):
     test_freq: int = -1
     """Validate every this many steps and after the last; 0 or less is never."""
     log_val_generations: Whole = 0
-    """Validation samples to send to wandb or TensorBoard."""
+    """Validation samples to show on the console, in wandb and in TensorBoard."""
     project_name: str = "verl_examples"
     """For the trackers and the default folder."""
     experiment_name: str = "gsm8k"
     """For the trackers and the default folder."""
     logger: Annotated[tuple[Logger, ...], Listed] = ("console",)
     """Where metrics go. `file` is `metrics.jsonl` in the run's folder, and stands in for the last four."""
+    console: Literal["auto", "table", "lines"] = "auto"
+    """A short table, or `step:N - ...` lines with every metric. `auto`: the table if the output is a terminal."""
     rollout_data_dir: str | None = None
     """Write each step's samples to `<step>.jsonl` here."""
     validation_data_dir: str | None = None
     """The same for validation."""
     default_local_dir: str | None = None
-    """The run's folder. Unset: `checkpoints/<project_name>/<experiment_name>`."""
+    """The run's folder. Unset: `checkpoints/<project_name>/<experiment_name>`, or one beside it for another model."""
     save_freq: int = -1
     """Save every this many steps, after the last and on SIGTERM; 0 or less is never."""
     resume_mode: Literal["auto", "disable", "resume_path"] = "auto"
@@ -50,7 +52,7 @@ class TrainerConfig(Section):
     resume_from_path: str | None = None
     """The `global_step_N` folder for `resume_path`."""
     max_actor_ckpt_to_keep: Count | None = None
-    """Keep the actor of only this many checkpoints."""
+    """Keep the actor of only this many checkpoints. The last healthy one is never pruned."""
     max_critic_ckpt_to_keep: Count | None = None
     """Keep the critic of only this many checkpoints."""
     max_restarts: Whole = 0

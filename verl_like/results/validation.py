@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,63 +17,114 @@ from verl_like.results.metrics import failures, numeric, of_episodes
 from verl_like.sampling.sampler import VALIDATION, Sampler
 from verl_like.sampling.samples import Sample, groups_of
 from verl_like.tracking.timings import Timings
-from verl_like.tracking.trackers import Tracker
+from verl_like.tracking.tracker import Generation, Tracker
 
 BOOTSTRAP_DRAWS = 1000
+
+
+class _Metric(NamedTuple):
+    source: str
+    variable: str
+    statistic: str
+
+
+class _Response(NamedTuple):
+    value: float  # of one variable
+    prediction: object  # the reward's `pred`, if it gives one
 
 
 def validate(
     config: Config, sampler: Sampler, data: Prompts, tokenizer: Tokenizer, step: int, tracker: Tracker
 ) -> dict[str, float]:
-    size, samples = config.data.val_batch_size or len(data), []
-    for start in range(0, len(data), size):
-        samples += sampler.sample(data, range(start, min(start + size, len(data))), step, Timings(), VALIDATION)
+    timed = Timings(lambda activity: tracker.show_activity(replace(activity, phase="testing")))
+    rows_per_round = config.data.val_batch_size or len(data)
+    samples = []
+    for start in range(0, len(data), rows_per_round):
+        rows = range(start, min(start + rows_per_round, len(data)))
+        samples += sampler.sample(data, rows, step, timed, VALIDATION)
+    return report(config, samples, tokenizer, step, tracker)
+
+
+def report(
+    config: Config, samples: Sequence[Sample], tokenizer: Tokenizer, step: int, tracker: Tracker
+) -> dict[str, float]:
+    """Dumps a validation's samples, shows some of them, and returns its metrics."""
     dumps.write(config.trainer.validation_data_dir, step, samples, tokenizer)
-    if shown := config.trainer.log_val_generations:
-        picked = samples[:: max(1, len(samples) // shown)][:shown]
-        texts = [(tokenizer.decode(s.prompt.ids.tolist()), s.attempt.solution_str, s.outcome.score) for s in picked]
-        tracker.log_generations(step, texts)
-    episodes = {f"val-aux/{name}": value for name, value in of_episodes(samples).items()}
-    return summarise(samples, config.rollout.val_kwargs.n) | failures("val-aux", samples) | episodes
-
-
-def summarise(samples: Sequence[Sample], n: int) -> dict[str, float]:
-    """A variable counts over the samples that have it."""
-    per_prompt: dict[tuple[str, str, str], list[float]] = defaultdict(list)
-    for members in groups_of(samples):
-        group = [sample for sample in members if sample.outcome.score is not None]
-        variables = [numeric(sample.outcome.extras | {"reward": sample.outcome.score}) for sample in group]
-        for name in dict.fromkeys(name for found in variables for name in found if name != "pred"):
-            having = [index for index, found in enumerate(variables) if name in found]
-            predictions = [group[index].outcome.extras.get("pred") for index in having]
-            for statistic, value in _statistics([variables[index][name] for index in having], predictions, n):
-                per_prompt[group[0].prompt.data_source, name, statistic].append(value)
-    with_accuracy = {source for source, name, _ in per_prompt if name == "acc"}
-    headline = (f"mean@{n}", f"best@{n}/", f"maj@{n}/")
-    metrics = {}
-    for (source, name, statistic), values in per_prompt.items():
-        core = name == ("acc" if source in with_accuracy else "reward") and statistic.startswith(headline)
-        metrics[f"val-{'core' if core else 'aux'}/{source}/{name}/{statistic}"] = fmean(values)
+    if config.trainer.log_val_generations:
+        tracker.log_generations(step, _generations(samples, config.trainer.log_val_generations, tokenizer))
+    metrics = summarise(samples, config.rollout.val_kwargs.n)
+    metrics |= failures("val-aux", samples)
+    metrics |= {f"val-aux/{name}": value for name, value in of_episodes(samples).items()}
     return metrics
 
 
-def _statistics(given: Sequence[float], predictions: Sequence[object], n: int) -> Iterator[tuple[str, float]]:
-    values = np.array(given)
+def _generations(samples: Sequence[Sample], count: int, tokenizer: Tokenizer) -> list[Generation]:
+    """Evenly spread, so that they are of the same prompts in every validation."""
+    stride = max(1, len(samples) // count)
+    return [
+        Generation(tokenizer.decode(sample.prompt.ids.tolist()), sample.attempt.solution_str, sample.outcome.score)
+        for sample in samples[::stride][:count]
+    ]
+
+
+def summarise(samples: Sequence[Sample], n: int) -> dict[str, float]:
+    """`n` is the number of responses to each prompt."""
+    per_prompt: dict[_Metric, list[float]] = defaultdict(list)
+    for group in groups_of(samples):
+        for variable, responses in _by_variable(group).items():
+            for statistic, value in _statistics(responses, n):
+                per_prompt[_Metric(group[0].prompt.data_source, variable, statistic)].append(value)
+
+    sources_with_accuracy = {metric.source for metric in per_prompt if metric.variable == "acc"}
+    core_statistics = (f"mean@{n}", f"best@{n}/", f"maj@{n}/")
+    metrics = {}
+    for metric, values in per_prompt.items():
+        core_variable = "acc" if metric.source in sources_with_accuracy else "reward"
+        is_core = metric.variable == core_variable and metric.statistic.startswith(core_statistics)
+        prefix = "val-core" if is_core else "val-aux"
+        metrics[f"{prefix}/{metric.source}/{metric.variable}/{metric.statistic}"] = fmean(values)
+    return metrics
+
+
+def _by_variable(group: Sequence[Sample]) -> dict[str, list[_Response]]:
+    """A variable is the reward or one of its extra numbers. It counts over the scored responses that have it."""
+    responses = defaultdict(list)
+    for sample in group:
+        outcome = sample.outcome
+        if outcome.score is None:
+            continue
+        for variable, value in numeric(outcome.extras | {"reward": outcome.score}).items():
+            if variable != "pred":
+                responses[variable].append(_Response(value, outcome.extras.get("pred")))
+    return responses
+
+
+def _statistics(responses: Sequence[_Response], n: int) -> Iterator[tuple[str, float]]:
+    """The best, the worst and the majority of k responses are estimated by drawing k of them, again and again."""
+    values = np.array([response.value for response in responses])
+    predictions = [response.prediction for response in responses]
     yield f"mean@{n}", values.mean()
     if n == 1:
         return
     yield f"std@{n}", values.std()
-    votes = np.unique([str(prediction) for prediction in predictions], return_inverse=True)[1]
-    for k in (*(2**power for power in range(1, (n - 1).bit_length())), n):
+    powers_of_two_below_n = [2**power for power in range(1, (n - 1).bit_length())]
+    for k in [*powers_of_two_below_n, n]:
         draws = _draws(len(values), k)
         picks = {"best": values[draws].max(1), "worst": values[draws].min(1)}
-        if None not in predictions:  # a tie goes to the answer that was drawn first
-            rows = np.arange(BOOTSTRAP_DRAWS)
-            ballots = votes[draws] + len(values) * rows[:, None]
-            picks["maj"] = values[draws[rows, np.bincount(ballots.ravel())[ballots].argmax(1)]]
+        if None not in predictions:
+            picks["maj"] = values[_winners(draws, predictions)]
         for name, picked in picks.items():
             yield f"{name}@{k}/mean", picked.mean()
             yield f"{name}@{k}/std", picked.std()
+
+
+def _winners(draws: np.ndarray, predictions: Sequence[object]) -> np.ndarray:
+    """For each row of `draws`, a response with the row's most frequent prediction. In a tie, the first drawn wins."""
+    _, answer_of_response = np.unique([str(prediction) for prediction in predictions], return_inverse=True)
+    rows = np.arange(len(draws))
+    ballots = answer_of_response[draws] + len(predictions) * rows[:, None]  # so that one count keeps the rows apart
+    votes = np.bincount(ballots.ravel())[ballots]
+    return draws[rows, votes.argmax(1)]
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -16,8 +17,11 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta, TensorStorageMetadata
 
 from verl_like.errors import InputError
+from verl_like.sharded import checksums
+from verl_like.sharded.checksums import Damaged
 from verl_like.sharded.disk_progress import Tick, TickingFileSystem
 
+INDEX_FILE = ".metadata"
 _METADATA = "torch.distributed.checkpoint.metadata"
 _ALLOWED = {
     *((_METADATA, name) for name in ("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties")),
@@ -65,17 +69,38 @@ class _Writer(dcp.FileSystemWriter):
 
 
 def read_index(folder: Path) -> Metadata:
-    path = folder / ".metadata"
+    path = folder / INDEX_FILE
     try:
         with path.open("rb") as file:
             metadata = _AllowList(file).load()
-    except (OSError, EOFError, pickle.UnpicklingError) as error:
-        raise InputError(f"{path} cannot be read: {error}.") from None
-    if not isinstance(metadata, Metadata) or not all(
-        isinstance(entry, TensorStorageMetadata) for entry in metadata.state_dict_metadata.values()
-    ):
-        raise InputError(f"{path} lists something other than tensors.")
+        entries = list(metadata.state_dict_metadata.values())
+    except Exception as error:  # unpickling damaged bytes can raise anything
+        raise Damaged(f"{path} cannot be read: {error}.") from None
+    if not all(isinstance(entry, TensorStorageMetadata) for entry in entries):
+        raise Damaged(f"{path} lists something other than tensors.")
     return metadata
+
+
+def write_checksums(folder: Path, rank: int, tick: Tick) -> None:
+    """Each rank covers the files that it has just written, which its node still has in its cache."""
+    files = list(folder.glob(f"__{rank}_*.distcp"))
+    if rank == 0:
+        files.append(folder / INDEX_FILE)
+    checksums.write(folder, files, rank, tick)
+
+
+def verify(folder: Path) -> None:
+    """Without checksums, this still finds files that are missing or cut short."""
+    expected_bytes: dict[str, int] = defaultdict(int)
+    for place in read_index(folder).storage_data.values():
+        expected_bytes[place.relative_path] = max(expected_bytes[place.relative_path], place.offset + place.length)
+    for name, size in expected_bytes.items():
+        file = folder / name
+        if not file.is_file():
+            raise Damaged(f"{file} is missing.")
+        if file.stat().st_size < size:
+            raise Damaged(f"{file} is damaged: it has {file.stat().st_size} of its {size} bytes.")
+    checksums.verify(folder)
 
 
 def start_saving(
@@ -126,7 +151,7 @@ def _explained(folder: Path) -> Iterator[None]:
     try:
         yield
     except CheckpointException as error:
-        raise InputError(f"{folder} cannot be loaded: {_cause(error)}") from None
+        raise Damaged(f"{folder} cannot be loaded: {_cause(error)}") from None
 
 
 def _cause(error: BaseException) -> str:

@@ -31,42 +31,49 @@ class _Shard:
     """Stands in for the call that rebuilds a DTensor."""
 
     def __init__(self, rebuild: Any, kind: Any, arguments: tuple[Any, ...], state: Any) -> None:
-        attributes = {
-            key: value
-            for part in (state if isinstance(state, tuple) else [state])
-            for key, value in (part or {}).items()
-        }
+        attributes: dict[str, Any] = {}
+        for part in state if isinstance(state, tuple) else [state]:  # an object's dict, and maybe its slots
+            attributes |= part or {}
         self.rows: Tensor = attributes["_local_tensor"]
         self.shape = torch.Size(arguments[2])
 
 
 class _AllowList(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        known = {
+        stand_ins = {
             "collections.OrderedDict": collections.OrderedDict,
             "torch.Size": torch.Size,
             "torch._utils._rebuild_tensor_v2": tensor_unpickler(),
             "torch._tensor._rebuild_from_type_v2": _Shard,
         }
-        if module != "torch" and not module.startswith("torch.") and f"{module}.{name}" not in known:
+        is_of_torch = module == "torch" or module.startswith("torch.")
+        if not is_of_torch and f"{module}.{name}" not in stand_ins:
             raise pickle.UnpicklingError(f"it refers to {module}.{name}, which a checkpoint has no use for")
-        return known.get(f"{module}.{name}", _Inert)
+        return stand_ins.get(f"{module}.{name}", _Inert)
 
 
 class Joined:
     """A tensor whose rows lie in the ranks' files. Like a slice of a safetensors file, `[...]` reads it."""
 
     def __init__(self, name: str, parts: list[Any]) -> None:
-        self._name, self._parts = name, parts
+        self._name = name
+        self._parts = parts
 
     def __getitem__(self, index: Any) -> Tensor:
         if isinstance(self._parts[0], Tensor):
             return self._parts[0][index]
-        rows, shape = [], getattr(self._parts[0], "shape", torch.Size())
-        for part in self._parts if shape else ():  # after the first copy of the model, further ranks repeat it
-            rows += [part.rows] * bool(part.rows.numel())
-            if rows and sum(map(len, rows)) == shape[0] and rows[0].shape[1:] == shape[1:]:
-                return torch.cat(rows)[index]
+        return self._whole()[index]
+
+    def _whole(self) -> Tensor:
+        """After the first copy of the model, further ranks repeat it."""
+        rows = []
+        for shard in self._parts:
+            if not isinstance(shard, _Shard) or not shard.shape:
+                break
+            if shard.rows.numel():
+                rows.append(shard.rows)
+            if rows and (sum(map(len, rows)), *rows[0].shape[1:]) == tuple(shard.shape):
+                return torch.cat(rows)
         raise InputError(f"The shards of {self._name} are not FSDP's DTensors, or do not add up to a whole.")
 
 

@@ -1,111 +1,24 @@
-"""Where metrics go: the console, a file, TensorBoard and wandb."""
+"""All the trackers that `trainer.logger` names, as one. A tracker's failure costs its own logs and nothing else."""
 
 import importlib.util
-import json
 import logging
-import math
-import os
-import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from tqdm import tqdm
-
+from verl_like.config import Config
 from verl_like.config.trainer import TrainerConfig
-from verl_like.errors import InputError
+from verl_like.errors import InputError, summary
+from verl_like.tracking.console import Console, TableConsole
+from verl_like.tracking.stores import File, TensorBoard, Wandb
+from verl_like.tracking.timings import Activity
+from verl_like.tracking.tracker import Ending, Generation, Metrics, Tracker
 
 log = logging.getLogger(__name__)
-
-Metrics = Mapping[str, float]
-Generations = Sequence[tuple[str, str, float | None]]  # input, output, score
-_BREAKS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029:]| - ")
-
-
-class Tracker:
-    def log(self, step: int, metrics: Metrics) -> None:
-        raise NotImplementedError
-
-    def log_generations(self, step: int, generations: Generations) -> None:
-        """Only some trackers show text."""
-
-    def close(self, failed: bool) -> None:
-        """Only some trackers hold anything."""
-
-
-class Console(Tracker):
-    def __init__(self, first_step: int, total_steps: int) -> None:
-        self._bar = tqdm(total=total_steps, initial=first_step, unit="step", disable=None, dynamic_ncols=True)
-
-    def log(self, step: int, metrics: Metrics) -> None:
-        # Names hold users' text, which must not end the line or an entry.
-        entries = (f"{_BREAKS.sub('_', name)}:{value:.8g}" for name, value in metrics.items())
-        tqdm.write(" - ".join([f"step:{step}", *entries]), sys.stdout)
-        sys.stdout.flush()
-        self._bar.update(step - self._bar.n)
-
-    def close(self, failed: bool) -> None:
-        self._bar.close()
-
-
-class File(Tracker):
-    def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._path = path
-
-    def log(self, step: int, metrics: Metrics) -> None:
-        data = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with self._path.open("a") as file:
-            file.write(json.dumps({"step": step, "data": data}) + "\n")
-
-
-class TensorBoard(Tracker):
-    def __init__(self, config: TrainerConfig) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        default = f"tensorboard_log/{config.project_name}/{config.experiment_name}"
-        self._writer = SummaryWriter(os.environ.get("TENSORBOARD_DIR", default))
-
-    def log(self, step: int, metrics: Metrics) -> None:
-        for name, value in metrics.items():
-            self._writer.add_scalar(name, value, step)
-        self._writer.flush()
-
-    def log_generations(self, step: int, generations: Generations) -> None:
-        for number, (prompt, response, score) in enumerate(generations, 1):
-            lines = f"input: {prompt}\noutput: {response}\nscore: {score}".splitlines()
-            # Indented, because TensorBoard reads text as Markdown.
-            self._writer.add_text(f"val/generations/{number}", "\n".join("    " + line for line in lines), step)
-
-    def close(self, failed: bool) -> None:
-        self._writer.close()
-
-
-class Wandb(Tracker):
-    """Steps go on an axis of our own: wandb would drop the steps that a resumed run does again."""
-
-    def __init__(self, config: TrainerConfig, run_id: str, settings: dict[str, Any]) -> None:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        import wandb
-
-        names: dict[str, Any] = {"project": config.project_name, "name": config.experiment_name}
-        try:
-            self._run = wandb.init(**names, id=run_id, resume="allow", config=settings, allow_val_change=True)
-        except wandb.errors.Error as error:
-            raise InputError(f"trainer.logger has wandb, which cannot start: {error}") from None
-        self._run.define_metric("*", step_metric="step")
-        self._table = wandb.Table
-
-    def log(self, step: int, metrics: Metrics) -> None:
-        self._run.log({**metrics, "step": step})
-
-    def log_generations(self, step: int, generations: Generations) -> None:
-        table = self._table(columns=["input", "output", "score"], data=[list(row) for row in generations])
-        self._run.log({"val/generations": table, "step": step})
-
-    def close(self, failed: bool) -> None:
-        self._run.finish(int(failed))
+SUPPORTED = ("console", "file", "tensorboard", "wandb")
+METRICS_FILE = "metrics.jsonl"
 
 
 def check_installed(config: TrainerConfig) -> None:
@@ -115,31 +28,82 @@ def check_installed(config: TrainerConfig) -> None:
 
 
 class Trackers(Tracker):
-    """All those that `trainer.logger` names."""
+    def __init__(self, *earlier_form: Any) -> None:
+        self._trackers: dict[str, Tracker] = {}
+        self._have_failed: set[str] = set()
+        if earlier_form:
+            trainer, run_id, _, steps = earlier_form
+            config = Config.model_construct(trainer=trainer)
+            self._trackers = self.start(config, Path(trainer.folder).expanduser(), run_id, *steps)._trackers
 
-    def __init__(self, config: TrainerConfig, run_id: str, settings: dict[str, Any], steps: tuple[int, int]) -> None:
-        """`steps` are those already done and the total."""
-        makers = {
-            "console": lambda: Console(*steps),
-            "file": lambda: File(Path(config.folder).expanduser() / "metrics.jsonl"),
-            "tensorboard": lambda: TensorBoard(config),
-            "wandb": lambda: Wandb(config, run_id, settings),
+    @classmethod
+    def start(cls, config: Config, folder: Path, run_id: str, first_step: int, total_steps: int) -> Self:
+        """`folder` is the run's, and `first_step` is the last step that an earlier start has done."""
+        names = _chosen(config.trainer, folder)
+        metrics_file = folder / METRICS_FILE
+        console = TableConsole if _shows_a_table(config.trainer) else Console
+        makers: dict[str, Callable[[], Tracker]] = {
+            "wandb": lambda: Wandb(config.trainer, run_id, config.recorded()),  # first, as it may ask for a login
+            "tensorboard": lambda: TensorBoard(config.trainer),
+            "file": lambda: File(metrics_file),
+            "console": lambda: console(first_step, total_steps, metrics_file if "file" in names else None),
         }
-        if others := [name for name in config.logger if name not in makers]:
-            log.warning(
-                "trainer.logger: %s is not supported; metrics go to %s/metrics.jsonl.", others[0], config.folder
-            )
-        names = dict.fromkeys(name if name in makers else "file" for name in config.logger)
-        self._trackers = [makers[name]() for name in names]
+        trackers = cls()
+        for name, make in makers.items():
+            if name in names:
+                with trackers._surviving(name):
+                    trackers._trackers[name] = make()
+        return trackers
 
     def log(self, step: int, metrics: Metrics) -> None:
-        for tracker in self._trackers:
-            tracker.log(step, metrics)
+        self._tell_each(lambda tracker: tracker.log(step, metrics))
 
-    def log_generations(self, step: int, generations: Generations) -> None:
-        for tracker in self._trackers:
-            tracker.log_generations(step, generations)
+    def log_generations(self, step: int, generations: Sequence[Generation]) -> None:
+        self._tell_each(lambda tracker: tracker.log_generations(step, generations))
+
+    def offer_sample(self, step: int, sample: Generation) -> None:
+        self._tell_each(lambda tracker: tracker.offer_sample(step, sample))
+
+    def show_activity(self, activity: Activity) -> None:
+        self._tell_each(lambda tracker: tracker.show_activity(activity))
+
+    def summarise(self, ending: Ending) -> None:
+        self._tell_each(lambda tracker: tracker.summarise(ending))
 
     def close(self, failed: bool) -> None:
-        for tracker in self._trackers:
-            tracker.close(failed)
+        self._tell_each(lambda tracker: tracker.close(failed))
+
+    def _tell_each(self, call: Callable[[Tracker], Any]) -> None:
+        """A tracker that has failed is still told: a disk may have room again, and a server may be back."""
+        for name, tracker in reversed(self._trackers.items()):  # the console first
+            with self._surviving(name):
+                call(tracker)
+
+    @contextmanager
+    def _surviving(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            if name not in self._have_failed:
+                self._have_failed.add(name)
+                log.warning(
+                    "trainer.logger: %s failed (%s). The run goes on, with gaps in that log.", name, summary(error)
+                )
+
+
+def _chosen(config: TrainerConfig, folder: Path) -> set[str]:
+    names: set[str] = set(config.logger)
+    for name in sorted(names.difference(SUPPORTED)):
+        log.warning("trainer.logger: %s is not supported; metrics go to %s.", name, folder / METRICS_FILE)
+        names.add("file")
+    if "console" in names and _shows_a_table(config):  # the table leaves most metrics out
+        names.add("file")
+    return names
+
+
+def _shows_a_table(config: TrainerConfig) -> bool:
+    if config.console == "auto":
+        return sys.stdout.isatty()
+    return config.console == "table"

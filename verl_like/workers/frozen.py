@@ -16,7 +16,8 @@ from verl_like.workers.model import ModelWorker
 
 class ReferenceWorker(ModelWorker):
     def __init__(self, rank: Rank, source: ModelSource, plan: ModelPlan, vocabulary: int, temperature: float) -> None:
-        super().__init__(rank, source, plan, partial(language_head, vocabulary, temperature, plan.compile, False))
+        make_head = partial(language_head, vocabulary, temperature, plan.compile, False)
+        super().__init__(rank, source, plan, make_head)
 
     @worker_method(by_tokens())
     def log_probs(self, batch: Batch) -> Output:

@@ -18,7 +18,7 @@ from verl_like.models.weights import stored_buffers, whole_weights
 from verl_like.parallel.fsdp import gather
 from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import ModelPlan
-from verl_like.sharded import tensor_store
+from verl_like.sharded import checksums, tensor_store
 from verl_like.sharded.disk_progress import ticking_while_written
 from verl_like.sharded.learner import Learner
 from verl_like.workers.model import ModelWorker
@@ -32,6 +32,7 @@ class LearningWorker(ModelWorker):
         self.learner = Learner(self.model, optim)
         self._saving_group = rank.private_group(f"saving {type(self).__name__}")
         self._saving: Future[Any] | None = None
+        self._saving_folder = Path()
         self._failure: str | None = None
 
     def offload(self) -> None:
@@ -42,6 +43,7 @@ class LearningWorker(ModelWorker):
     def start_saving(self, folder: Path, contents: Collection[str], background: bool) -> None:
         """Training may go on as soon as this returns."""
         self._saving = None
+        self._saving_folder = folder
         self._failure = None
         tensors = self._tensors(contents)
         if "model" in contents:  # only an export reads them: a resume takes them from the model's own files
@@ -61,15 +63,30 @@ class LearningWorker(ModelWorker):
     @worker_method(aside=True)
     def finish_saving(self) -> str | None:
         """Wait for the files. Returns what went wrong, if anything did."""
-        failure = tensor_store.failure_of(self._saving) if self._saving else None
+        saving = self._saving
         self._saving = None
-        return self._failure or failure
+        failure = tensor_store.failure_of(saving) if saving else None
+        if self._failure or failure:
+            return self._failure or failure
+        try:
+            self._write_checksums(self._saving_folder, with_state=saving is not None)
+        except OSError as error:
+            return str(error)
+        return None
 
     @worker_method()
     def load(self, folder: Path, contents: Collection[str]) -> None:
-        if tensors := self._tensors(contents):
+        tensors = self._tensors(contents)
+        if tensors:
             tensor_store.load(tensors, folder / "state", self._saving_group, self.rank.tick)
             self.model.version += 1
+
+    def _write_checksums(self, folder: Path, with_state: bool) -> None:
+        if with_state:
+            tensor_store.write_checksums(folder / "state", self.rank.index, self.rank.tick)
+        if self.rank.index == 0:  # only the weights: people edit the config and the template
+            for part in (folder / "huggingface", folder / lora.ADAPTER_FOLDER):
+                checksums.write(part, part.glob("*.safetensors"), tick=self.rank.tick)
 
     def _tensors(self, contents: Collection[str]) -> dict[str, Tensor]:
         self.rank.make_room(self)
@@ -83,15 +100,20 @@ class LearningWorker(ModelWorker):
         return tensors
 
     def _whole_adapter(self) -> dict[str, Tensor]:
-        parameters = self.model.parameters.items() if self.model.source.lora else ()
-        return {name: gather(p, p.dtype, self.rank.device) for name, p in parameters if p.requires_grad}
+        adapter = {}
+        if self.model.source.lora:
+            for name, parameter in self.model.parameters.items():
+                if parameter.requires_grad:
+                    adapter[name] = gather(parameter, parameter.dtype, self.rank.device)
+        return adapter
 
     def _write_adapter(self, folder: Path, adapter: dict[str, Tensor]) -> None:
         with ticking_while_written(folder, self.rank.tick):
             lora.write_adapter(self.model.model, adapter, self.model.source.path, folder)
 
     def _write_hf_folder(self, folder: Path, with_weights: bool) -> None:
-        model, dtype = self.model.model, getattr(torch, self.model.plan.master_dtype)
+        model = self.model.model
+        dtype = getattr(torch, self.model.plan.master_dtype)
         weights = iter(whole_weights(model, dtype, self.rank) if with_weights else ())
         try:
             if self.rank.index == 0:
