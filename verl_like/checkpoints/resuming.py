@@ -1,5 +1,6 @@
 """Choosing the checkpoint to resume from, and checking it against the settings and the data."""
 
+import filecmp
 import logging
 from collections.abc import Collection
 from dataclasses import replace
@@ -105,9 +106,15 @@ def _name_changed_settings(state: State, config: Config) -> None:
 def _has_other_data(state: State, config: Config, data_digest: str | None) -> bool:
     if state.data_digest and data_digest:
         return state.data_digest != data_digest
-    files_before = state.settings.get("data", {}).get("train_files")  # without fingerprints, only names can tell
-    return files_before is not None and _resolved(files_before) != _resolved(config.data.train_files)
+    files = config.data.train_files
+    files_before = state.settings.get("data", {}).get("train_files", files)
+    return len(files_before) != len(files) or not all(map(_is_the_same_file, files_before, files))
 
 
-def _resolved(files: Collection[str]) -> list[Path]:
-    return [Path(file).expanduser().resolve() for file in files]
+def _is_the_same_file(name_before: str, name: str) -> bool:
+    """For a checkpoint without a fingerprint. If the earlier file is gone, only the name can tell."""
+    before = Path(name_before).expanduser()
+    now = Path(name).expanduser()
+    if before.is_file() and now.is_file():
+        return before.samefile(now) or filecmp.cmp(before, now, shallow=False)
+    return before.name == now.name

@@ -14,7 +14,7 @@ _SECRET_NAME = re.compile(
     r"|(api|access|secret|private)_?key|(api|access|auth|bearer|hf|hub|session)_?token)s?$"
 )
 # `answer_key` and `eos_token` are no secrets, so under such a name the value decides.
-_DOUBTFUL_NAME = re.compile(r"(key|token)s?$")
+_DOUBTFUL_NAME = re.compile(r"(keys?|token)$")
 _OPAQUE_VALUE = re.compile(r"(?![a-z_.]+\d{0,2}$)[\w.~+/=:-]{8,}")
 _SECRET_IN_TEXT = (
     re.compile(r"://([^/@\s]+)@"),  # a URL's user and password

@@ -20,9 +20,9 @@ class ReferenceWorker(ModelWorker):
         super().__init__(rank, source, plan, make_head)
 
     @worker_method(by_tokens())
-    def log_probs(self, batch: Batch) -> Output:
+    def log_probs(self, batch: Batch, may_stop: bool = True) -> Output:
         """Gives the column `log_probs`."""
-        return self._infer(batch, "log_probs")
+        return self._infer(batch, "log_probs", may_stop=may_stop)
 
     @worker_method()
     def load(self, folder: Path, contents: Collection[str]) -> None:
