@@ -47,6 +47,15 @@ def test_a_group_is_shown_best_first_and_its_text_stays_text(tmp_path, capsys):
         show.main([str(tmp_path / "1.jsonl"), "--group", "5"])
 
 
+def test_special_tokens_are_shown_on_request(tmp_path, capsys):
+    row = {"input": "2+2?", "output": "4", "score": 1}
+    raw = {"raw_input": "<|user|>2+2?", "raw_output": "4</s>"}
+    show.main([write_rows(tmp_path / "1.jsonl", [row | raw]), "--special-tokens"])
+    assert {"    <|user|>2+2?", "    4</s>"} <= set(capsys.readouterr().out.splitlines())
+    with pytest.raises(InputError, match="was written without them"):
+        show.main([write_rows(tmp_path / "2.jsonl", [row]), "--special-tokens"])
+
+
 def test_pass_at_k_is_the_share_of_all_subsets():
     subsets = list(itertools.combinations([1, 1, 0, 0, 0, 0], 3))
     assert evaluate.pass_at(3, 6, 2) == pytest.approx(sum(map(any, subsets)) / len(subsets))

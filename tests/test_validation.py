@@ -7,7 +7,7 @@ import pytest
 from support.runs import parse_steps
 from verl_like.results.validation import summarise
 from verl_like.rewards.outcome import Outcome
-from verl_like.tracking.trackers import Console
+from verl_like.tracking.console import Console
 
 
 def samples(returned, n=1):

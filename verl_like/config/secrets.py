@@ -16,6 +16,7 @@ _SECRET_NAME = re.compile(
 # `answer_key` and `eos_token` are no secrets, so under such a name the value decides.
 _DOUBTFUL_NAME = re.compile(r"(keys?|token)$")
 _OPAQUE_VALUE = re.compile(r"(?![a-z_.]+\d{0,2}$)[\w.~+/=:-]{8,}")
+_QUOTED = re.compile(r""":\s*["']([^"']+)["']""")
 _SECRET_IN_TEXT = (
     re.compile(r"://([^/@\s]+)@"),  # a URL's user and password
     re.compile(r"[?&][\w-]*(?:key|token|secret|password|sig|signature)=([^&\s]+)", re.IGNORECASE),
@@ -49,6 +50,9 @@ class Secrets:
             is_named_secret = _is_secret(name, value) and len(value) >= SHORTEST_SEARCHED
             if (is_read or is_named_secret) and not os.path.exists(value):
                 stand_ins[value] = f"${{oc.env:{name}}}"
+                for part in _QUOTED.findall(value):  # `oc.decode` takes a variable that holds JSON apart
+                    if part not in public_text:
+                        stand_ins.setdefault(part, HIDDEN)
         return cls(stand_ins)
 
     def hidden_in(self, text: str) -> str:
