@@ -16,6 +16,7 @@ from verl_like.commands import model_merger
 from verl_like.errors import InputError, RunError
 from verl_like.models import export
 from verl_like.models.plain import plain_model, plain_outputs
+from verl_like.models.weights import open_weights
 
 TEMPLATE = "{% for m in messages %}Q: {{ m.content }}{% endfor %} A:"
 EVERYTHING = {"trainer.save_freq": 2, "A.actor.checkpoint.save_contents": ["model", "optimizer", "hf_model"]}
@@ -64,9 +65,7 @@ def test_a_critic_exports_and_the_declared_type_is_the_tensors(pool, tmp_path):
     assert not any(report.values())
     assert model.score.weight.shape[0] == 1
     assert json.loads((tmp_path / "critic/config.json").read_text())["dtype"] == "bfloat16"
-    assert {
-        tensor.get_dtype() for tensor in model_merger.open_weights([tmp_path / "critic/model.safetensors"]).values()
-    } == {"BF16"}
+    assert {tensor.get_dtype() for tensor in open_weights([tmp_path / "critic/model.safetensors"]).values()} == {"BF16"}
 
 
 @pytest.mark.slow

@@ -1,16 +1,17 @@
 """Train a language model with PPO, GRPO or one of their family.
 
-usage: python -m trainer.main_ppo [--config-path FOLDER] [--config-name NAME] KEY=VALUE ...
+usage: python -m trainer.main_ppo [--config-path FOLDER] [--config-name NAME] [--multirun] [--cfg job] KEY=VALUE ...
 
-The keys are verl's, and are listed in docs/settings.md.
+The keys are verl's, and are listed in docs/settings.md. With --multirun, KEY=A,B gives one run for each value.
+--cfg job prints all settings instead of training.
 """
 
-from verl_like.commands.cli import parse_settings, run_command, train
-from verl_like.config import load_config
+from verl_like.api.methods import REINFORCEMENT
+from verl_like.commands.cli import run_command, train
 
 
 def main(arguments: list[str]) -> int:
-    return train(load_config(parse_settings(arguments, __doc__)), "verl_like.trainer.ppo_job:PpoJob")
+    return train(arguments, __doc__, REINFORCEMENT)
 
 
 if __name__ == "__main__":

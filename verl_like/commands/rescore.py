@@ -7,6 +7,7 @@ The keys are those of training; only the reward's have an effect. There is no ti
 
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from verl_like.commands.cli import parse_settings, run_command
 from verl_like.config.load import load_part
@@ -15,32 +16,54 @@ from verl_like.results.dump_reader import read_dump
 from verl_like.rewards.function import RewardFunction
 from verl_like.rewards.outcome import Attempt, with_overlong_penalty
 
+NO_TIME_LIMIT = 1e9
+
 
 def main(arguments: list[str]) -> int:
     """Prints each score that differs from the dump's. The exit status is 1 if the function failed on any row."""
-    has_dump = bool(arguments) and not arguments[0].startswith("-")
-    config = load_part(parse_settings(arguments[1:] if has_dump else ["--help"], __doc__)).reward
-    function, path = RewardFunction(config.model_copy(update={"timeout": 1e9})), Path(arguments[0]).expanduser()
-    attempts, before = [], []
-    for row in read_dump(path):
-        place = row["place"]
-        source, extra_info = row.get("data_source", "default"), row.get("extra_info") or {}
+    if not arguments or arguments[0].startswith("-"):
+        print(__doc__)
+        return 0
+    path = Path(arguments[0]).expanduser()
+    config = load_part(parse_settings(arguments[1:], __doc__)).reward
+    function = RewardFunction(config.model_copy(update={"timeout": NO_TIME_LIMIT}))
+    rows = read_dump(path)
+    for row in rows:
         if function.style == "trl" and "row" not in row:
-            raise InputError(f"{path}, {place}: only the dump of a run with a TRL-style function has the columns.")
-        attempts.append(Attempt(place, source, row["output"], row.get("gts"), extra_info, row.get("row", {})))
-        before.append(row.get("score"))
-    outcomes = [
-        with_overlong_penalty(outcome, attempt.extra_info.get("response_length", 0), config.reward_kwargs)
-        for attempt, outcome in zip(attempts, function(attempts), strict=True)
-    ]
-    for attempt, old, outcome in zip(attempts, before, outcomes, strict=True):
-        if outcome.failure or outcome.score != old:
-            print(f"{attempt.origin}: was {old}, " + (outcome.detail if outcome.failure else f"is {outcome.score}"))
-    scores = [outcome.score for outcome in outcomes if outcome.score is not None]
-    changed = sum(outcome.score != old for outcome, old in zip(outcomes, before, strict=True))
+            raise InputError(
+                f"{path}, {row['place']}: only the dump of a run with a TRL-style function has the columns."
+            )
+    attempts = [_attempt(row) for row in rows]
+
+    scores = []
+    changed = 0
+    for row, attempt, outcome in zip(rows, attempts, function(attempts), strict=True):
+        length = attempt.extra_info.get("response_length", 0)
+        outcome = with_overlong_penalty(outcome, length, config.reward_kwargs)
+        old_score = row.get("score")
+        if outcome.failure:
+            print(f"{attempt.origin}: was {old_score}, {outcome.detail}")
+        elif outcome.score != old_score:
+            print(f"{attempt.origin}: was {old_score}, is {outcome.score}")
+        if outcome.score != old_score:
+            changed += 1
+        if outcome.score is not None:
+            scores.append(outcome.score)
+    failed = len(rows) - len(scores)
     mean = f"{fmean(scores):.6g}" if scores else "none"
-    print(f"{len(outcomes)} responses, {changed} changed, {len(outcomes) - len(scores)} failed; mean score {mean}")
-    return int(len(scores) < len(outcomes))
+    print(f"{len(rows)} responses, {changed} changed, {failed} failed; mean score {mean}")
+    return 1 if failed else 0
+
+
+def _attempt(row: dict[str, Any]) -> Attempt:
+    return Attempt(
+        origin=row["place"],
+        data_source=row.get("data_source", "default"),
+        solution_str=row["output"],
+        ground_truth=row.get("gts"),
+        extra_info=row.get("extra_info") or {},
+        row={"prompt_str": row.get("input", "")} | row.get("row", {}),
+    )
 
 
 if __name__ == "__main__":

@@ -25,12 +25,15 @@ class Rule:
 class Dialect:
     def __init__(self, schema: type[Config], spellings: Mapping[str, str], rules: Sequence[Rule]) -> None:
         self.schema = schema
-        self.spellings = {key: expand(new)[0] for old, new in spellings.items() for key in expand(old)}
+        self.spellings = {old: expand(ours)[0] for pattern, ours in spellings.items() for old in expand(pattern)}
         self.rules = {key: rule for rule in rules for key in expand(rule.keys)}
 
     def canonical(self, key: str) -> str:
-        old = _longest_prefix(self.spellings, key)
-        return key if old is None else self.canonical(self.spellings[old] + key[len(old) :])
+        """The key in the schema's own spelling."""
+        old_prefix = _longest_prefix(self.spellings, key)
+        if old_prefix is None:
+            return key
+        return self.canonical(self.spellings[old_prefix] + key.removeprefix(old_prefix))
 
     def rule_for(self, key: str) -> Rule | None:
         prefix = _longest_prefix(self.rules, key)
@@ -39,18 +42,22 @@ class Dialect:
 
 def expand(pattern: str) -> list[str]:
     """The full keys that a pattern stands for."""
-    found = re.search(r"\{([^{}]*)\}", pattern)
-    if not found:
+    braces = re.search(r"\{([^{}]*)\}", pattern)
+    if not braces:
         return [re.sub(r"^A\.", "actor_rollout_ref.", pattern)]
-    head, tail = pattern[: found.start()], pattern[found.end() :]
-    return [key for choice in found[1].split(",") for key in expand(head + choice + tail)]
+    head = pattern[: braces.start()]
+    tail = pattern[braces.end() :]
+    keys = []
+    for choice in braces[1].split(","):
+        keys += expand(head + choice + tail)
+    return keys
 
 
 def covers(prefix: str, key: str) -> bool:
     return key == prefix or key.startswith(prefix + ".")
 
 
-def _longest_prefix(known: Mapping[str, Any], key: str) -> str | None:
-    while key and key not in known:
+def _longest_prefix(table: Mapping[str, Any], key: str) -> str | None:
+    while key and key not in table:
         key = key.rpartition(".")[0]
     return key or None

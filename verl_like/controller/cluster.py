@@ -6,7 +6,9 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from typing import Any
 
 import psutil
@@ -15,6 +17,7 @@ from ray.exceptions import AuthenticationError
 
 from verl_like.controller import ray_private
 from verl_like.controller.reaper import reaping
+from verl_like.environment import variables_set
 from verl_like.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -38,31 +41,50 @@ def connect(ray_init: Mapping[str, Any] | None = None, nodes: int = 1) -> Iterat
     if ray.is_initialized():
         yield
         return
-    arguments = {name: value for name, value in (ray_init or {}).items() if value is not None}
-    # Variables go to each worker when it is made: a job that has its own would refuse them here.
-    extra = {k: v for k, v in (arguments.pop("runtime_env", None) or {}).items() if k != "env_vars" and v is not None}
-    arguments = {"logging_level": logging.ERROR, "runtime_env": extra or None} | arguments
-    address = arguments.pop("address", None) or os.environ.get("RAY_ADDRESS") or _running_cluster()
-    if nodes > 1 and address in (None, "local"):
+    arguments = _init_arguments(ray_init or {})
+    address = arguments.pop("address", None) or os.environ.get("RAY_ADDRESS") or _running_cluster() or "local"
+    if nodes > 1 and address == "local":
         raise InputError(
             f"trainer.nnodes={nodes} needs a running Ray cluster. Use `ray job submit`, or set RAY_ADDRESS."
         )
+    own_id = None
     with contextlib.ExitStack() as stack:
         try:
             with _own_sigterm_handler():
-                if address in (None, "local"):
-                    _start_embedded(arguments)
+                if address == "local":
+                    _in_a_lasting_thread(lambda: _start_embedded(arguments))
                     stack.enter_context(reaping(_agents()))
                 else:
                     _join(address, arguments)
+            own_id = connection_id()
             yield
         finally:
-            ray.shutdown()
+            if own_id is None or own_id == connection_id():  # or else the caller has made a connection of its own
+                ray.shutdown()
+
+
+def connection_id() -> str | None:
+    """It differs for each `ray.init` of this process. None while there is no connection."""
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return f"{context.get_node_id()}/{context.get_job_id()}"
+
+
+def _init_arguments(ray_init: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = {name: value for name, value in ray_init.items() if value is not None}
+    runtime_env = {name: value for name, value in arguments.get("runtime_env", {}).items() if value is not None}
+    # Variables go to each worker when it is made: a job that has its own would refuse them here.
+    runtime_env.pop("env_vars", None)
+    arguments["runtime_env"] = runtime_env or None
+    arguments.setdefault("logging_level", logging.ERROR)
+    return arguments
 
 
 def _join(address: str, arguments: dict[str, Any]) -> None:
     for name in arguments.keys() & {"num_cpus", "num_gpus", "object_store_memory"}:
-        log.info("No effect: ray_kwargs.ray_init.%s=%s (the cluster runs already).", name, arguments.pop(name))
+        value = arguments.pop(name)
+        log.info("No effect: ray_kwargs.ray_init.%s=%s (the cluster runs already).", name, value)
     if address != "auto" and "://" not in address and not _answers(address):
         raise InputError(f"No Ray cluster answers at {address} (RAY_ADDRESS or ray_kwargs.ray_init.address).")
     _init(address, arguments)
@@ -70,16 +92,36 @@ def _join(address: str, arguments: dict[str, Any]) -> None:
 
 def _start_embedded(arguments: dict[str, Any]) -> None:
     """Ray's own processes inherit SIGTERM as blocked, so that they outlive a pre-emption until the run has saved."""
-    os.environ.update(EMBEDDED)
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         with contextlib.ExitStack() as stack:
+            stack.enter_context(variables_set(EMBEDDED))
             stack.enter_context(ray_private.on_loopback())
             if not arguments.get("include_dashboard"):
                 stack.enter_context(ray_private.without_api_server())
             _init("local", {"include_dashboard": False, "object_store_memory": OBJECT_STORE_BYTES} | arguments)
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
+
+
+def _in_a_lasting_thread(start: Callable[[], None]) -> None:
+    """Linux kills Ray's processes when the thread that started them ends, and a kept cluster outlives its caller."""
+    if threading.current_thread() is threading.main_thread():
+        start()
+        return
+    started: Future[None] = Future()
+
+    def start_and_stay() -> None:
+        try:
+            start()
+        except BaseException as error:
+            started.set_exception(error)
+            return
+        started.set_result(None)
+        threading.Event().wait()
+
+    threading.Thread(target=start_and_stay, name="parent of Ray", daemon=True).start()
+    started.result()
 
 
 def _agents() -> list[int]:

@@ -8,25 +8,35 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 EXIT_STATUS = 128 + signal.SIGTERM
+MISSED_DEADLINE = b"Error: trainer.sigterm_deadline passed before the run had saved. Earlier checkpoints are whole.\n"
+
+
+class Preempted(BaseException):
+    """SIGTERM ended the run. Like `KeyboardInterrupt`, it passes `except Exception`, so a loop over runs ends too."""
 
 
 class Preemption:
-    """Outside `deferred` there is nothing to save, and the signal ends the run at once."""
+    """Outside `deferred` there is nothing to save, and the signal raises `Preempted` at once.
 
-    def __init__(self, deadline_seconds: float) -> None:
+    Python gives signals only to the main thread. In any other, this does nothing.
+    """
+
+    def __init__(self, deadline_seconds: float | None) -> None:
+        """The process exits `deadline_seconds` after the signal, saved or not. With None it never does."""
         self.requested = False
         self._deferred = False
-        self._deadline = threading.Timer(deadline_seconds, self._give_up)
-        self._deadline.daemon = True
+        self._deadline_seconds = deadline_seconds
+        self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        self._previous = signal.signal(signal.SIGTERM, self._handle)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # a job inherits its cluster's mask
+        if threading.current_thread() is threading.main_thread():
+            previous_handler = signal.signal(signal.SIGTERM, self._handle)
+            self._cleanup.callback(signal.signal, signal.SIGTERM, previous_handler or signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # a job inherits its cluster's mask
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._deadline.cancel()
-        signal.signal(signal.SIGTERM, self._previous)
+        self._cleanup.close()
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
@@ -37,14 +47,18 @@ class Preemption:
             self._deferred = False
 
     def _handle(self, *signal_and_frame: Any) -> None:
-        if not self.requested:
-            self.requested = True
-            self._deadline.start()
-            if not self._deferred:
-                raise SystemExit(EXIT_STATUS)
+        if self.requested:
+            return
+        self.requested = True
+        if self._deadline_seconds is not None:
+            timer = threading.Timer(self._deadline_seconds, _give_up)
+            timer.daemon = True
+            timer.start()
+            self._cleanup.callback(timer.cancel)
+        if not self._deferred:
+            raise Preempted("SIGTERM came while there was nothing to save.")
 
-    def _give_up(self) -> None:
-        os.write(
-            2, b"Error: trainer.sigterm_deadline passed before the run had saved. Earlier checkpoints are whole.\n"
-        )
-        os._exit(EXIT_STATUS)
+
+def _give_up() -> None:
+    os.write(2, MISSED_DEADLINE)
+    os._exit(EXIT_STATUS)
