@@ -10,7 +10,7 @@ import transformers
 
 from support.batches import assert_equal, random_batch
 from support.models import EOS, STOP, VOCABULARY, tiny
-from support.runs import column, toy_settings, train
+from support.runs import column, fine_tune, toy_settings, train, write_rows
 from support.workers import inside, start_actor
 from verl_like.commands import model_merger
 from verl_like.errors import InputError, RunError
@@ -54,6 +54,32 @@ def test_exports_give_the_trainers_log_probs_and_keep_the_side_files(pool, tmp_p
         model_merger.main(["test", f"--local_dir={checkpoint}", f"--test_hf_dir={tiny(family)}"])
     with pytest.raises(InputError, match="holds a model already"):
         merge(checkpoint, tmp_path / "merged")
+
+
+def test_the_merger_finds_the_actor_in_a_checkpoint_or_a_run(pool, tmp_path):
+    pairs = write_rows(tmp_path / "pairs.jsonl", [{"question": "a", "answer": "b"}])
+    settings = {"model.path": str(tiny()), "data.train_files": pairs, "data.train_batch_size": 1, "optim.lr": 0.01}
+    run = tmp_path / "run"
+    fine_tune(pool(1), settings | {"trainer": {"default_local_dir": str(run), "total_epochs": 10, "save_freq": 9}})
+    for number, (given, step) in enumerate([("global_step_9", 9), (".", 10), ("global_step_9/actor/huggingface", 9)]):
+        merge(run / given, tmp_path / str(number), "--trust_remote_code")
+        expected = plain_model(run / f"global_step_{step}/actor/huggingface").state_dict()
+        assert_equal(plain_model(tmp_path / str(number)).state_dict(), expected, 0)
+
+
+def test_verls_older_merger_options_and_what_is_no_checkpoint(tmp_path):
+    torch.save(plain_model(tiny()).state_dict(), tmp_path / "model_world_size_1_rank_0.pt")
+    with pytest.raises(InputError, match="--hf_model_path"):
+        merge(tmp_path, tmp_path / "merged")
+    model_merger.main([f"--local_dir={tmp_path}", f"--target_dir={tmp_path}/merged", f"--hf_model_path={tiny()}"])
+    assert_equal(plain_model(tmp_path / "merged").state_dict(), plain_model(tiny()).state_dict(), 0)
+    for folder, options, message in (
+        (tmp_path / "merged", [], "a Hugging Face folder already"),
+        (tmp_path / "gone", [], "is no folder"),
+        (tmp_path, ["--backend=megatron"], "Megatron"),
+    ):
+        with pytest.raises(InputError, match=message):
+            merge(folder, tmp_path / "other", *options)
 
 
 def test_a_critic_exports_and_the_declared_type_is_the_tensors(pool, tmp_path):
