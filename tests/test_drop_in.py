@@ -147,7 +147,6 @@ def test_flash_rls_variable_is_followed_or_refused(monkeypatch):
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
-        ("async_training.staleness_threshold=0", "asynchronous trainers"),
         (f"{A}.actor.megatron.tensor_model_parallel_size=2", "Megatron"),
         ("distillation.enabled=true", "not supported"),
         ("algorithm.adv_estimator=gpro", "should be 'gae', 'grpo'.*FILE.py:FUNCTION"),

@@ -60,10 +60,12 @@ def toy_run(**changes):
 
 
 def test_importing_loads_no_large_library():
-    program = (
-        "import sys, verl_like; first = set(sys.modules); verl_like.train, verl_like.InputError;"
-        "print(sorted({'pydantic', 'numpy'} & first), sorted({'torch', 'ray', 'transformers', 'hydra'} & set(sys.modules)))"
-    )
+    program = """
+import sys, verl_like
+at_first = {"pydantic", "numpy"} & set(sys.modules)
+verl_like.train, verl_like.InputError
+print(sorted(at_first), sorted({"torch", "ray", "transformers", "hydra"} & set(sys.modules)))
+"""
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[] []\n"
 
 
@@ -93,7 +95,7 @@ def test_a_call_gives_the_weights_of_the_command_also_inside_an_event_loop_of_an
 
     exported = verl_like.export(result.folder, "exported", dtype="bfloat16")
     assert json.loads((exported / "config.json").read_text())["dtype"] == "bfloat16"
-    with pytest.raises(verl_like.InputError, match="python://reward was a function .* Give it again"):
+    with pytest.raises(verl_like.InputError, match=r"python://reward was a function .* Give it again"):
         verl_like.evaluate(result.checkpoint)
     evaluation = verl_like.evaluate(result.checkpoint, reward=lambda ground_truth: ground_truth == 1, samples=2)
     assert {k: estimate.value for k, estimate in evaluation.pass_at["toy"].items()} == {1: 1 / 3, 2: 1 / 3}

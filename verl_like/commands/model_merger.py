@@ -12,7 +12,7 @@ WITHOUT_EFFECT = ("tie-word-embedding", "is-value-model", "use_cpu_initializatio
 
 
 def main(arguments: list[str]) -> int:
-    if arguments and arguments[0] not in ("merge", "test", "-h", "--help"):  # verl 0.3's script has no operations
+    if arguments and arguments[0] not in ("merge", "test", "-h", "--help"):  # verl's early script has no operations
         arguments = ["merge", *arguments]
     options = _parser().parse_args(arguments)
     if options.backend != "fsdp":
@@ -61,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m trainer.model_merger", description=__doc__)
     operations = parser.add_subparsers(dest="operation", required=True)
     merging = operations.add_parser("merge", parents=[shared], help="write the folder")
-    merging.add_argument(*_flag("target_dir"), type=Path, required=True)
+    merging.add_argument(*_flag("target_dir"), type=Path, default=Path("tmp"), help="default: tmp, as in verl")
     merging.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: as stored")
     merging.add_argument("--lora", choices=["merged", "adapter"], default="merged", help="the form of a LoRA model")
     merging.add_argument(*_flag("hf_upload_path"), help="also upload to this repository of the hub")

@@ -62,6 +62,7 @@ def load_part(settings: Mapping[str, Any]) -> Config:
 def _parse(settings: Mapping[str, Any], dialect: Dialect) -> tuple[Config, _Sorted]:
     added = {key.lstrip("+") for key, _ in flatten(settings) if key.startswith("+")}
     given = {key.lstrip("+"): value for key, value in flatten(settings)}
+    given = _with_list_items_set(given, dialect)
     pending = [key for key, value in given.items() if is_interpolated(key, value) and not covers("hydra", key)]
     config = dialect.schema()
     # A value may refer to an unset key that follows from others. The first pass settles those for the second.
@@ -89,8 +90,6 @@ def _sort(given: dict[str, Any], added: Collection[str], dialect: Dialect) -> _S
             keys.without_effect.setdefault(rule.reason, []).append(key)
         elif value is None and (_is_free_form(name, dialect) or keys_below(name, dialect)):
             continue  # as in verl, null leaves a group at its defaults
-        elif _is_list_item(name, dialect, keys.values):
-            _set_list_item(key, value, dialect, keys.values)
         elif _is_field(name, dialect):
             keys.values[name] = value
             keys.as_written[name] = key
@@ -113,25 +112,21 @@ def _is_field(key: str, dialect: Dialect) -> bool:
     return key in fields(dialect.schema) or any(_is_free_form(group, dialect) for group in groups_above)
 
 
-def _list_at(key: str, dialect: Dialect, values: Mapping[str, Any]) -> list[Any] | None:
-    schema_field = fields(dialect.schema).get(key)
-    value = values.get(key, schema_field.default if schema_field else None)
-    return list(value) if isinstance(value, list | tuple) else None
-
-
-def _is_list_item(name: str, dialect: Dialect, values: Mapping[str, Any]) -> bool:
-    """As in `optim.betas.1`."""
-    list_key, _, index = name.rpartition(".")
-    return index.isdecimal() and _list_at(list_key, dialect, values) is not None
-
-
-def _set_list_item(key: str, value: Any, dialect: Dialect, values: dict[str, Any]) -> None:
-    list_key, _, index = dialect.canonical(key).rpartition(".")
-    items = _list_at(list_key, dialect, values) or []
-    if int(index) >= len(items):
-        raise InputError(f"{key}: the list has {len(items)} item(s), counted from 0.")
-    items[int(index)] = value
-    values[list_key] = items
+def _with_list_items_set(given: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
+    """A key such as `optim.betas.1` changes one item of a list that is given before it, or of the default."""
+    settings: dict[str, Any] = {}
+    for key, value in given.items():
+        list_key, _, index = key.rpartition(".")
+        schema_field = fields(dialect.schema).get(dialect.canonical(list_key))
+        items = settings.get(list_key, schema_field.default if schema_field else None)
+        if not (index.isdecimal() and isinstance(items, list | tuple)):
+            settings[key] = value
+        elif int(index) >= len(items):
+            raise InputError(f"{key}: the list has {len(items)} item(s), counted from 0.")
+        else:
+            settings[list_key] = list(items)
+            settings[list_key][int(index)] = value
+    return settings
 
 
 def _validate(values: Mapping[str, Any], as_written: Mapping[str, str], dialect: Dialect) -> Config:
