@@ -199,6 +199,7 @@ def test_a_sweep_is_every_combination_and_no_two_runs_share_a_folder_or_a_name()
         ("hydra.mode=MULTIRUN data.seed=choice(1,2) hydra.sweep.dir=/all", ["/all/0", "/all/1"]),
         ("-m data.seed=1,2 hydra.sweep.dir=/all hydra.sweep.subdir=s${data.seed}", ["/all/s1", "/all/s2"]),
         ("-m +a='../x','..:x' trainer.default_local_dir=r", ["r/0_a=.._x", "r/1_a=.._x"]),
+        ("-m +api_key=first-1,second-2 trainer.default_local_dir=r", ["r/0_api_key=_hidden_", "r/1_api_key=_hidden_"]),
         ("-cn swept data.seed=4 trainer.default_local_dir=r", ["r/n=2", "r/n=3"]),
     ],
 )

@@ -12,6 +12,7 @@ from verl_like.api.methods import REINFORCEMENT
 from verl_like.api.pass_rates import Evaluation
 from verl_like.api.session import session, showing_messages
 from verl_like.config import Config, load_config
+from verl_like.config.secrets import HIDDEN
 from verl_like.config.tree import fields, flatten
 from verl_like.config.verl_keys import PPO
 from verl_like.errors import InputError
@@ -90,6 +91,7 @@ def _config(model: str, samples: int, overrides: dict[str, Any], folder: str) ->
     checkpoint = Path(model).expanduser()
     if (checkpoint / "state.json").exists():
         settings = _settings_of_run(checkpoint)
+        _refuse_hidden(settings, overrides)
         settings |= {"trainer.resume_mode": "resume_path", "trainer.resume_from_path": str(checkpoint)}
     else:
         settings = {MODEL + "path": model, "trainer.resume_mode": "disable"}
@@ -108,6 +110,13 @@ def _config(model: str, samples: int, overrides: dict[str, Any], folder: str) ->
     if config.trainer.dry_run:
         raise InputError("trainer.dry_run does not apply to an evaluation.")
     return config
+
+
+def _refuse_hidden(recorded: dict[str, Any], overrides: dict[str, Any]) -> None:
+    given_again = {PPO.canonical(key.lstrip("+")) for key in overrides}
+    for key, value in recorded.items():
+        if HIDDEN in str(value) and key.lstrip("+") not in given_again:
+            raise InputError(f"{key} is a secret, so the checkpoint does not hold it. Give it again, as {key}=VALUE.")
 
 
 def _settings_of_run(checkpoint: Path) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import os
+import sys
 import tempfile
 import time
 import uuid
@@ -130,6 +131,8 @@ def _run(
     if callback is not None and not callable(callback):
         raise InputError(f"callback must be a function of the step and its metrics, not {type(callback).__name__}.")
     defaults = defaults | {"data.train_files": []}
+    if "ipykernel" in sys.modules:  # a notebook is read by a person, although it is no terminal
+        defaults["trainer.console"] = "table"
     if not arguments.value_of("trainer.default_local_dir"):
         arguments.settings["trainer.default_local_dir"] = _new_folder()
     steps = _Steps(callback)

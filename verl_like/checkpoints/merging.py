@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from verl_like.checkpoints.damage import refuse_damaged_role
 from verl_like.checkpoints.run_folder import RunFolder
 from verl_like.errors import InputError, RunError
 from verl_like.models import export, lora
@@ -31,7 +32,7 @@ def role_folder(given: Path) -> Path:
     folder = given.expanduser()
     if not folder.is_dir():
         raise InputError(f"{folder} is no folder. Give a checkpoint, such as global_step_100/actor.")
-    checkpoints = list(RunFolder(str(folder)).steps().values())
+    checkpoints = list(RunFolder(folder).steps().values())
     if checkpoints:
         folder = checkpoints[-1]
         log.info("Taking the run's newest checkpoint, %s.", folder)
@@ -40,6 +41,7 @@ def role_folder(given: Path) -> Path:
         candidates.append(folder.parent)
     for candidate in candidates:
         if _is_ours(candidate) or any(candidate.glob(verl_shards.PATTERN)):
+            refuse_damaged_role(candidate)
             return candidate
     if any(folder.glob("*.safetensors")):
         raise InputError(f"{folder} is a Hugging Face folder already, and can be used as it is.")

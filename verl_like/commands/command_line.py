@@ -13,6 +13,7 @@ from verl_like.commands.config_files import ConfigFiles
 from verl_like.commands.overrides import Override
 from verl_like.config.interpolation import interpolate
 from verl_like.config.keys import Dialect, covers
+from verl_like.config.secrets import Secrets
 from verl_like.config.tree import flatten
 from verl_like.errors import InputError
 
@@ -93,6 +94,7 @@ class CommandLine:
         named = sorted(str(override) for override in task if override.key not in left_out)
         dirname = (setting_of(settings, layout + "item_sep") or ",").join(named)
         dirname = dirname.replace("=", setting_of(settings, layout + "kv_sep") or "=")
+        dirname = Secrets.of(settings).hidden_in(dirname)
         facts = {
             "hydra.job.name": Path(sys.argv[0]).stem,
             "hydra.job.override_dirname": _as_text(dirname),

@@ -47,7 +47,7 @@ class Override:
             return yaml.safe_load(text)
         except yaml.YAMLError:
             raise InputError(
-                f"{self}: the value cannot be read. Check its brackets and quotes, or add -m if it is a sweep."
+                f"{self.key}: the value cannot be read. Check its brackets and quotes, or add -m if it is a sweep."
             ) from None
 
     def swept_texts(self, group_options: Sequence[str]) -> list[str] | None:
@@ -58,7 +58,9 @@ class Override:
         parsed = self._parsed()
         if parsed is None:
             if "," in text and not text.startswith(("[", "{")):
-                raise InputError(f"{self}: Hydra's grammar cannot read this. In a sweep, put each value in quotes.")
+                raise InputError(
+                    f"{self.key}: Hydra's grammar cannot read its values. In a sweep, put each value in quotes."
+                )
             return None
         if not parsed.is_sweep_override():
             return None

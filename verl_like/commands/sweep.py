@@ -17,6 +17,7 @@ from verl_like.commands.command_line import CommandLine, set_environment, settin
 from verl_like.commands.overrides import MOST_RUNS, Override
 from verl_like.config import Config
 from verl_like.config.interpolation import HYDRA_DEFAULTS
+from verl_like.config.secrets import Secrets
 from verl_like.config.tree import flatten
 from verl_like.errors import InputError, RunError
 
@@ -148,7 +149,9 @@ def _label(chosen: list[Override]) -> str:
     parts = []
     for override in chosen:
         name = override.key.rpartition(".")[2]
-        parts.append(f"{name}={override.value()}")
+        value = override.value()
+        shown = Secrets.of({override.key: value}).hidden_in_setting(override.key, value)
+        parts.append(f"{name}={shown}")
     return re.sub(r"[^\w.=+-]+", "_", "_".join(parts), flags=re.ASCII)[:LONGEST_LABEL]
 
 

@@ -2,7 +2,8 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, get_origin
 
@@ -14,6 +15,7 @@ from verl_like.config.interpolation import HYDRA_DEFAULTS, interpolate, is_inter
 from verl_like.config.keys import Dialect, covers
 from verl_like.config.mistakes import is_mistaken, keys_below, why_unknown
 from verl_like.config.schema import Config
+from verl_like.config.secrets import Secrets, variables_named_in
 from verl_like.config.tree import fields, flatten, nest
 from verl_like.config.verl_keys import PPO, translated
 from verl_like.errors import InputError
@@ -43,9 +45,10 @@ def load_config(settings: Mapping[str, Any], dialect: Dialect = PPO) -> Config:
 
     A key that starts with `+` may be the user's own.
     """
-    config, keys = _parse(settings, dialect)
-    note_inheritance(config, keys.values)
-    check(config)
+    with _without_secrets(settings):
+        config, keys = _parse(settings, dialect)
+        note_inheritance(config, keys.values)
+        check(config)
     for reason, ignored in keys.without_effect.items():
         log.info("No effect: %s (%s).", ", ".join(ignored), reason)
     if keys.own_keys:
@@ -55,8 +58,18 @@ def load_config(settings: Mapping[str, Any], dialect: Dialect = PPO) -> Config:
 
 def load_part(settings: Mapping[str, Any]) -> Config:
     """For commands that read only some sections: each key is checked, but not whether they make a whole run."""
-    config, _ = _parse(settings, PPO)
+    with _without_secrets(settings):
+        config, _ = _parse(settings, PPO)
     return config
+
+
+@contextmanager
+def _without_secrets(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Errors quote the values that are wrong."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(Secrets.of(settings).hidden_in(str(error))) from None
 
 
 def _parse(settings: Mapping[str, Any], dialect: Dialect) -> tuple[Config, _Sorted]:
@@ -73,6 +86,7 @@ def _parse(settings: Mapping[str, Any], dialect: Dialect) -> tuple[Config, _Sort
         keys = _sort(dict(flatten(given | resolved)), added, dialect)
         config = _validate(keys.values, keys.as_written, dialect)
         config = _validate(inherited(config, keys.values), keys.as_written, dialect)
+    config.note_variables(variables_named_in(given.values()))
     return config, keys
 
 

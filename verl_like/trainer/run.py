@@ -14,13 +14,16 @@ from verl_like.checkpoints.run_folder import make_folder
 from verl_like.checkpoints.saving import Checkpoints
 from verl_like.config import Config
 from verl_like.controller import ResourcePool, WorkerGroup
-from verl_like.errors import InputError, OutOfMemory, RunError, WorkerError
+from verl_like.errors import InputError, OutOfMemory, WorkerError
 from verl_like.parallel.hardware import local_hardware
 from verl_like.planning.describe import OUT_OF_MEMORY_ADVICE, describe
 from verl_like.planning.plan import GIB, Hardware, Plan
-from verl_like.tracking.trackers import Tracker, Trackers, check_installed
+from verl_like.sharded import checksums
+from verl_like.tracking.hiding import hiding
+from verl_like.tracking.tracker import Tracker
+from verl_like.tracking.trackers import Trackers, check_installed
 from verl_like.trainer.job import Job
-from verl_like.trainer.loop import Loop
+from verl_like.trainer.loop import Loop, already_finished
 from verl_like.trainer.pool_sources import BorrowedPool, OwnPool, PoolSource
 from verl_like.trainer.preemption import EXIT_STATUS, Preempted, Preemption
 from verl_like.versions import installed_versions, unlike_the_driver, untested
@@ -62,6 +65,7 @@ def execute(
     for warning in untested(installed_versions()):
         log.warning(warning)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(hiding(config.secrets()))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # the driver's tensors are small, and idle threads would spin on the workers' cores
         preemption = stack.enter_context(Preemption(config.trainer.sigterm_deadline if may_exit else None))
@@ -71,6 +75,8 @@ def execute(
         log.info(job.describe())
         if not checkpoints.saves and not config.trainer.val_only:
             log.warning("Nothing will be saved, not even at the end: trainer.save_freq=%d.", config.trainer.save_freq)
+        if already_finished(job, checkpoints):
+            return _stored(checkpoints)
         if config.trainer.dry_run:
             _plan(job, _imagined_hardware(config))
             return _stored(checkpoints)
@@ -79,7 +85,7 @@ def execute(
         _make_dump_folders(config)
         checkpoints.open()
         progress = checkpoints.progress
-        tracker = Trackers(config.trainer, progress.run_id, config.recorded(), (progress.step, job.total_steps))
+        tracker = Trackers.start(config, checkpoints.folder.path, progress.run_id, progress.step, job.total_steps)
         stack.push(lambda failure, *_: tracker.close(failure is not None))
         stack.enter_context(pools.cluster(config))
         stack.callback(gc.unfreeze)
@@ -134,18 +140,14 @@ class _Attempts:
         loop = Loop(
             job.config, plan, pool, devices, trainer, checkpoints, self.tracker, job, checkpoints.progress, self.on_step
         )
-        try:
-            with self.preemption.deferred():
-                loop.run()
-        except RunError:
-            with contextlib.suppress(RunError):  # a save that is under way may still succeed
-                checkpoints.wait()
-            raise
+        with self.preemption.deferred():
+            loop.run()
 
 
 def _checkpoints_of(job: Job) -> Checkpoints:
     parameters = {role: job.shapes[role].parameters for role in job.sources}
-    return Checkpoints(job.config, parameters)
+    rows = getattr(job, "train", None)
+    return Checkpoints(job.config, parameters, rows.digest if rows else None)
 
 
 def _stored(checkpoints: Checkpoints) -> Stored:
@@ -155,6 +157,7 @@ def _stored(checkpoints: Checkpoints) -> Stored:
 def _fetch_weights(job: Job) -> None:
     for source in job.sources.values():
         source.weight_files()
+        checksums.verify(source.folder(weights=True))
 
 
 def _make_dump_folders(config: Config) -> None:
