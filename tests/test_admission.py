@@ -75,6 +75,13 @@ def test_a_wrong_gradient_under_right_log_probs_is_refused(monkeypatch):
         admit(source("llama"))
 
 
+def test_a_family_that_freezes_a_parameter_of_its_own_is_admitted(tmp_path):
+    transformers.AutoConfig.for_model("ernie4_5_moe", num_hidden_layers=2).save_pretrained(tmp_path)
+    source = ModelSource(str(tmp_path))
+    assert source.shape(LOGITS).frozen_parameters > 0
+    admit(source)
+
+
 def test_a_value_model_is_checked_too(monkeypatch):
     critic = ModelSource(str(tiny("qwen2_moe", **HABITS["qwen2_moe"])), "critic.model", values=True)
     admit(critic)

@@ -46,7 +46,9 @@ def unlike_the_driver(by_rank: Sequence[Mapping[str, str]]) -> list[str]:
     first_ranks: dict[tuple[str, str], int] = {}
     for rank, versions in enumerate(by_rank):
         for name, version in versions.items():
-            if own.get(name, version) != version or (name not in own and untested({name: version})):
+            # A library that the driver lacks has only the tested bounds to be compared with.
+            differs = version != own[name] if name in own else bool(untested({name: version}))
+            if differs:
                 first_ranks.setdefault((name, version), rank)
     warnings = []
     for (name, version), rank in first_ranks.items():

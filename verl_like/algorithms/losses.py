@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from verl_like.algorithms.kl import kl_estimate
-from verl_like.algorithms.policy_losses import POLICY_LOSSES, Columns, policy_loss_of
+from verl_like.algorithms.policy_losses import POLICY_LOSSES, Columns, Flagged, policy_loss_of
 from verl_like.batch import Batch
 from verl_like.config.roles import ActorConfig, CriticConfig
 
@@ -31,30 +31,48 @@ def actor_loss(outputs: Columns, tokens: Columns, config: ActorConfig) -> tuple[
     mask = tokens["mean_weights"] != 0
     log_probs = torch.where(mask, outputs["log_probs"], 0)
     old_log_probs = torch.where(mask, tokens.get("old_log_probs", log_probs.detach()), 0)
-    found = policy_loss_of(config)(log_probs, {**tokens, "old_log_probs": old_log_probs}, config)
-    per_token, flags = found if isinstance(found, tuple) else (found, {})
-    if per_token.shape != mask.shape:
-        raise ValueError(f"The policy loss {config.policy_loss.loss_mode} must give one value per token.")
+    per_token, flags = _policy_loss(log_probs, {**tokens, "old_log_probs": old_log_probs}, config)
     per_token = torch.where(mask, per_token, 0)
-    loss = (per_token * tokens.get("rollout_weights", 1) * tokens.get("policy_weights", weights)).sum()
-    flags = dict.fromkeys(("pg_clipfrac", "pg_clipfrac_lower"), torch.zeros_like(mask)) | flags
-    metrics = {"pg_loss": loss} | _token_means({**flags, "ppo_kl": old_log_probs - log_probs}, tokens)
+    if "rollout_weights" in tokens:
+        per_token = per_token * tokens["rollout_weights"]
+    loss = (per_token * tokens.get("policy_weights", weights)).sum()
+
+    none_clipped = torch.zeros_like(mask)
+    averaged = {"pg_clipfrac": none_clipped, "pg_clipfrac_lower": none_clipped, **flags}
+    averaged["ppo_kl"] = old_log_probs - log_probs
+    metrics = {"pg_loss": loss, **_token_means(averaged, tokens)}
+
     if config.entropy_coeff:
         loss = loss - config.entropy_coeff * (outputs["entropy"] * weights).sum()
     if config.use_kl_loss:
-        kl = kl_estimate(log_probs, torch.where(mask, tokens["ref_log_probs"], 0), config.kl_loss_type)
+        ref_log_probs = torch.where(mask, tokens["ref_log_probs"], 0)
+        kl = kl_estimate(log_probs, ref_log_probs, config.kl_loss_type)
         metrics["kl_loss"] = (kl * weights).sum()
         loss = loss + config.kl_loss_coef * metrics["kl_loss"]
     return loss, metrics
 
 
+def _policy_loss(log_probs: Tensor, tokens: Columns, config: ActorConfig) -> Flagged:
+    result = policy_loss_of(config)(log_probs, tokens, config)
+    if not isinstance(result, tuple):
+        result = (result, {})
+    per_token, flags = result
+    if per_token.shape != log_probs.shape:
+        raise ValueError(f"The policy loss {config.policy_loss.loss_mode} must give one value per token.")
+    return per_token, flags
+
+
 def critic_loss(outputs: Columns, tokens: Columns, config: CriticConfig) -> tuple[Tensor, dict[str, Tensor]]:
     """PPO's clipped value loss. `outputs` has the new `values`, `tokens` the old ones."""
-    values, old, returns = outputs["values"], tokens["values"], tokens["returns"]
-    plain = (values - returns).square()
-    clipped = (values.clamp(old - config.cliprange_value, old + config.cliprange_value) - returns).square()
-    loss = (torch.maximum(plain, clipped) * tokens["loss_weights"]).sum() / 2
-    return loss, {"vf_loss": loss} | _token_means({"vf_clipfrac": clipped > plain, "vpred_mean": values}, tokens)
+    values = outputs["values"]
+    old_values = tokens["values"]
+    returns = tokens["returns"]
+    plain_error = (values - returns).square()
+    clipped_values = values.clamp(old_values - config.cliprange_value, old_values + config.cliprange_value)
+    clipped_error = (clipped_values - returns).square()
+    loss = (torch.maximum(plain_error, clipped_error) * tokens["loss_weights"]).sum() / 2
+    averaged = {"vf_clipfrac": clipped_error > plain_error, "vpred_mean": values}
+    return loss, {"vf_loss": loss, **_token_means(averaged, tokens)}
 
 
 def _token_means(per_token: Columns, tokens: Columns) -> dict[str, Tensor]:

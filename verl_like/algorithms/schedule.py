@@ -7,7 +7,7 @@ from verl_like.config.roles import OptimConfig
 
 def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
     """`step` counts from 1."""
-    elapsed = step - config.zero_indexed_step
+    elapsed = step - 1 if config.zero_indexed_step else step
     warmup = config.lr_warmup_steps
     if warmup is None or warmup < 0:
         warmup = int(config.lr_warmup_steps_ratio * total_steps)

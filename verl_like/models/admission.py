@@ -11,9 +11,9 @@ from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.errors import InputError, summary
 from verl_like.models.blocks import arrange_blocks
-from verl_like.models.heads import ValueHead, language_head
+from verl_like.models.heads import LanguageHead, LogitRule, ValueHead
 from verl_like.models.packed_model import PackedModel
-from verl_like.models.packing import Packed
+from verl_like.models.packing import pack
 from verl_like.models.plain import plain_outputs, plain_values
 from verl_like.models.shrinking import POSITIONS, VOCABULARY, WINDOW
 from verl_like.models.source import ModelSource
@@ -49,10 +49,11 @@ def admit(source: ModelSource) -> None:
 def random_copy(source: ModelSource) -> Any:
     """The stock model of a shrunken source, with random weights and eager attention."""
     model = _text_only(source.stock_skeleton(source.config(), attn_implementation="eager"))
-    if (count := model.num_parameters()) > MOST_PARAMETERS:
+    count = model.num_parameters()
+    if count > MOST_PARAMETERS:
         raise ValueError(f"it still has {count} parameters")
     for name, parameter in model.named_parameters():
-        random = nn.Parameter(_random_weight(name, parameter.shape))
+        random = nn.Parameter(_random_weight(name, parameter.shape), parameter.requires_grad)
         torch.utils.swap_tensors(parameter, random)  # in place, so that tied weights stay one
     return model
 
@@ -64,7 +65,7 @@ def _first_difference(source: ModelSource) -> str | None:
     try:
         packed = _text_only(source.skeleton())
         plain = random_copy(source)
-        expected = plain_values(plain, batch) if source.values else plain_outputs(plain, batch, VOCABULARY)["log_probs"]
+        expected = _plain_outputs(plain, batch, source.values)
         expected_gradients = _gradients(expected @ upstream, plain)
     except InputError:
         raise
@@ -75,12 +76,13 @@ def _first_difference(source: ModelSource) -> str | None:
         )
     try:
         packed.load_state_dict(plain.state_dict(keep_vars=True), assign=True)
-        found = _packed_outputs(packed, batch, source.values)
-        found_gradients = _gradients(found @ upstream, plain)  # the two models share their parameters
+        actual = _packed_outputs(packed, batch, source.values)
+        actual_gradients = _gradients(actual @ upstream, plain)  # the two models share their parameters
     except Exception as error:
         return f"a shrunken copy runs in transformers, but not on packed sequences ({summary(error)})"
     name = "values" if source.values else "log-probs"
-    return _output_difference(name, found, expected, batch) or _gradient_difference(found_gradients, expected_gradients)
+    difference = _output_difference(name, actual, expected, batch)
+    return difference or _gradient_difference(actual_gradients, expected_gradients)
 
 
 def _batch() -> Batch:
@@ -105,21 +107,28 @@ def _random_weight(name: str, shape: torch.Size) -> Tensor:
     return centre + 0.1 * torch.randn(shape)
 
 
+def _plain_outputs(model: Any, batch: Batch, values: bool) -> Tensor:
+    if values:
+        return plain_values(model, batch)
+    return plain_outputs(model, batch, VOCABULARY)["log_probs"]
+
+
 def _packed_outputs(model: Any, batch: Batch, values: bool) -> Tensor:
     arrange_blocks(model, ModelPlan())
-    head = ValueHead() if values else language_head(VOCABULARY, 1.0, False, False, model)
-    outputs = PackedModel(model, head)(Packed(batch, torch.device("cpu")))
+    head = ValueHead() if values else LanguageHead(LogitRule.of(model, VOCABULARY))
+    outputs = PackedModel(model, head)(pack(batch, torch.device("cpu")))
     return outputs["values" if values else "log_probs"]
 
 
 def _gradients(loss: Tensor, model: Any) -> Gradients:
-    parameters = dict(model.named_parameters())
+    """Of the trained parameters. Some families freeze one, such as a router's bias."""
+    parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     gradients = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
     return dict(zip(parameters, gradients, strict=True))
 
 
-def _output_difference(name: str, found: Tensor, expected: Tensor, batch: Batch) -> str | None:
-    errors = (found - expected).detach().abs()
+def _output_difference(name: str, actual: Tensor, expected: Tensor, batch: Batch) -> str | None:
+    errors = (actual - expected).detach().abs()
     wrong = ~(errors <= TOLERANCE)  # NaN is wrong
     if not wrong.any():
         return None
@@ -130,12 +139,12 @@ def _output_difference(name: str, found: Tensor, expected: Tensor, batch: Batch)
     return f"on a shrunken copy, packed {name} differ from transformers' by up to {float(errors.max()):.3g}, {where}"
 
 
-def _gradient_difference(found: Gradients, expected: Gradients) -> str | None:
+def _gradient_difference(actual: Gradients, expected: Gradients) -> str | None:
     largest = max(float(gradient.norm()) for gradient in expected.values())
     for name, gradient in expected.items():
         # Some gradients are 0 by symmetry, such as that of a key's bias, and hold only rounding.
         scale = max(float(gradient.norm()), 1e-2 * largest)
-        error = float((found[name] - gradient).norm()) / scale
+        error = float((actual[name] - gradient).norm()) / scale
         if not error <= TOLERANCE:
             return f"on a shrunken copy, the packed gradient of {name} differs from transformers' by {error:.1%}"
     return None

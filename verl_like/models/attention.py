@@ -26,12 +26,15 @@ HOPPER = 9  # torch's FlashAttention-2 does not use its matrix instructions, so 
 _VARLEN_ASKS_FOR_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
-class Scoring(NamedTuple):
+class AttentionRule(NamedTuple):
     """How one layer turns products of queries and keys into weights."""
 
     scale: float
     window: int | None  # keys that a query sees, its own included
     softcap: float | None
+
+
+Scoring = AttentionRule
 
 
 def _attention(
@@ -41,7 +44,7 @@ def _attention(
     value: Tensor,
     attention_mask: None,
     *,
-    attend: Callable[[nn.Module, Tensor, Tensor, Tensor, Scoring], Tensor],
+    attend: Callable[[nn.Module, Tensor, Tensor, Tensor, AttentionRule], Tensor],
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -49,9 +52,12 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """[1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    scoring = Scoring(scale, getattr(module, "mask_window", sliding_window), softcap)
-    query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    return attend(module, query, key, value, scoring).unsqueeze(0), None
+    window = getattr(module, "mask_window", sliding_window)  # see `families.mark_windows`
+    rule = AttentionRule(scale, window, softcap)
+    query = query.squeeze(0).transpose(0, 1)
+    key = key.squeeze(0).transpose(0, 1)
+    value = value.squeeze(0).transpose(0, 1)
+    return attend(module, query, key, value, rule).unsqueeze(0), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
@@ -73,37 +79,44 @@ class Segments:
         device: torch.device,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        query_offsets, key_lengths = offsets_of(lengths), prefix_lengths + lengths
-        starts = torch.stack([prefix_starts, query_offsets[:-1]], 1).flatten()
-        self.key_index = to_device(spans(starts, torch.stack([prefix_lengths, lengths], 1).flatten()), device)
+        query_offsets = offsets_of(lengths)
+        key_lengths = prefix_lengths + lengths
+        # The keys of a segment are two runs of tokens: its prefix, and then itself.
+        run_starts = torch.stack([prefix_starts, query_offsets[:-1]], 1).flatten()
+        run_lengths = torch.stack([prefix_lengths, lengths], 1).flatten()
+        self.key_index = to_device(spans(run_starts, run_lengths), device)
         self.query_offsets = to_device(query_offsets.int(), device)
         self.key_offsets = to_device(offsets_of(key_lengths).int(), device)
         self.query_lengths: list[int] = lengths.tolist()
         self.key_lengths: list[int] = key_lengths.tolist()
-        self.longest_query, self.longest_key = max(self.query_lengths), max(self.key_lengths)
+        self.longest_query = max(self.query_lengths)
+        self.longest_key = max(self.key_lengths)
         self.attended_pairs = int((lengths * (2 * prefix_lengths + lengths + 1)).sum()) // 2
         self.group = group
         self.tiles = None
         if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == HOPPER:
             self.tiles = [to_device(table, device) for table in tile_tables(lengths, prefix_starts, prefix_lengths)]
 
-    def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         """[tokens, heads, dim] each; under Ulysses, this rank's tokens."""
-        if self.group is not None:
-            query, key, value = ulysses.split_heads(query, key, value, self.group)
-        output = self._attend(query, key, value, scoring)
-        return output if self.group is None else ulysses.split_tokens(output, self.group)
+        if self.group is None:
+            return self._attend(query, key, value, rule)
+        query, key, value = ulysses.split_heads(query, key, value, self.group)
+        output = self._attend(query, key, value, rule)
+        return ulysses.split_tokens(output, self.group)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        plain_causal = not scoring.window and not scoring.softcap
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
+        plain_causal = not rule.window and not rule.softcap
         if self.tiles and plain_causal and query.dtype == torch.bfloat16 and query.shape[-1] in HEAD_DIMS:
-            return tiled_attention(query, key, value, *self.tiles, scoring.scale)[0]
+            return tiled_attention(query, key, value, *self.tiles, rule.scale)[0]
         # Each segment gets a copy of its prefix. Through float32, so that the copies' gradients add up in float32.
-        key, value = (part.float().index_select(0, self.key_index).to(query.dtype) for part in (key, value))
-        return kernel_for(query, scoring)(query, key, value, self, scoring)
+        key = key.float().index_select(0, self.key_index).to(query.dtype)
+        value = value.float().index_select(0, self.key_index).to(query.dtype)
+        kernel = kernel_for(query, rule)
+        return kernel(query, key, value, self, rule)
 
 
-Kernel = Callable[[Tensor, Tensor, Tensor, Segments, Scoring], Tensor]
+Kernel = Callable[[Tensor, Tensor, Tensor, Segments, AttentionRule], Tensor]
 
 
 def _flash_attention() -> Callable[..., Tensor] | None:
@@ -119,10 +132,11 @@ def _flash_attention() -> Callable[..., Tensor] | None:
 _flash_attn_varlen = _flash_attention()
 
 
-def kernel_for(query: Tensor, scoring: Scoring) -> Kernel:
-    if not query.is_cuda or query.dtype != torch.bfloat16 or query.shape[-1] % 8 or query.shape[-1] > 256:
+def kernel_for(query: Tensor, rule: AttentionRule) -> Kernel:
+    head_dim = query.shape[-1]
+    if not query.is_cuda or query.dtype != torch.bfloat16 or head_dim % 8 or head_dim > 256:
         return by_segment
-    if not scoring.softcap:
+    if not rule.softcap:
         return torch_varlen
     return by_segment if _flash_attn_varlen is None else flash_varlen
 
@@ -131,18 +145,20 @@ def _layout(segments: Segments) -> tuple[Tensor, Tensor, int, int]:
     return segments.query_offsets, segments.key_offsets, segments.longest_query, segments.longest_key
 
 
-def _window(scoring: Scoring) -> tuple[int, int]:
-    return (scoring.window - 1 if scoring.window else -1, 0)
+def _window(rule: AttentionRule) -> tuple[int, int]:
+    """Keys to the left and to the right of a query, as FlashAttention counts them. -1 is no limit."""
+    left = rule.window - 1 if rule.window else -1
+    return left, 0
 
 
-def flash_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
+def flash_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> Tensor:
     assert _flash_attn_varlen is not None
-    options = {"softmax_scale": scoring.scale, "window_size": _window(scoring), "softcap": scoring.softcap or 0.0}
+    options = {"softmax_scale": rule.scale, "window_size": _window(rule), "softcap": rule.softcap or 0.0}
     return _flash_attn_varlen(query, key, value, *_layout(segments), causal=True, **options)
 
 
-def torch_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
-    options: dict[str, Any] = {"scale": scoring.scale, "window_size": _window(scoring)}
+def torch_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> Tensor:
+    options: dict[str, Any] = {"scale": rule.scale, "window_size": _window(rule)}
     if _VARLEN_ASKS_FOR_GQA:
         options["enable_gqa"] = True
     output = varlen_attn(query.contiguous(), key, value, *_layout(segments), **options)
@@ -151,27 +167,35 @@ def torch_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, 
 
 
 @torch.compiler.disable
-def by_segment(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
-    """Any device, type and scoring. The mask is explicit, because SDPA's causal flag aligns to the start."""
+def by_segment(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> Tensor:
+    """For any device, type and rule. The mask is explicit, because SDPA's causal flag aligns to the start."""
     queries = query.transpose(0, 1)[None].split(segments.query_lengths, 2)
-    keys, values = (part.transpose(0, 1)[None].split(segments.key_lengths, 2) for part in (key, value))
+    keys = key.transpose(0, 1)[None].split(segments.key_lengths, 2)
+    values = value.transpose(0, 1)[None].split(segments.key_lengths, 2)
     outputs = []
     for q, k, v in zip(queries, keys, values, strict=True):
-        positions = torch.arange(k.shape[2], device=q.device)
-        visible = visible_keys(positions[-q.shape[2] :, None], positions, scoring)
-        outputs.append(masked_attention(q, k, v, visible, scoring))
+        key_positions = torch.arange(k.shape[2], device=q.device)
+        query_positions = key_positions[-q.shape[2] :, None]
+        visible = visible_keys(query_positions, key_positions, rule)
+        outputs.append(masked_attention(q, k, v, visible, rule))
     return torch.cat(outputs, 2).squeeze(0).transpose(0, 1).contiguous()
 
 
-def visible_keys(query_positions: Tensor, key_positions: Tensor, scoring: Scoring) -> Tensor:
+def visible_keys(query_positions: Tensor, key_positions: Tensor, rule: AttentionRule) -> Tensor:
     distance = query_positions - key_positions
-    return (distance >= 0) & (distance < scoring.window) if scoring.window else distance >= 0
+    if rule.window:
+        return (distance >= 0) & (distance < rule.window)
+    return distance >= 0
 
 
-def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, rule: AttentionRule) -> Tensor:
     """[batch, heads, tokens, dim], with fewer heads allowed for keys and values."""
-    if not scoring.softcap:
-        return F.scaled_dot_product_attention(query, key, value, visible, scale=scoring.scale, enable_gqa=True)
-    key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
-    scores = torch.tanh((query @ key.mT).float() * scoring.scale / scoring.softcap) * scoring.softcap
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1).to(value.dtype) @ value
+    if not rule.softcap:
+        return F.scaled_dot_product_attention(query, key, value, visible, scale=rule.scale, enable_gqa=True)
+    queries_per_key = query.shape[1] // key.shape[1]
+    key = key.repeat_interleave(queries_per_key, 1)
+    value = value.repeat_interleave(queries_per_key, 1)
+    scores = (query @ key.mT).float() * rule.scale
+    scores = torch.tanh(scores / rule.softcap) * rule.softcap
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+    return weights.to(value.dtype) @ value

@@ -16,18 +16,21 @@ from verl_like.planning.plan import ModelPlan
 
 def blocks_of(model: Any) -> nn.ModuleList:
     count = model.config.get_text_config().num_hidden_layers
-    return next(
-        part for part in model.get_decoder().modules() if isinstance(part, nn.ModuleList) and len(part) == count
-    )
+    lists = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
+    return next(modules for modules in lists if len(modules) == count)
 
 
 def arrange_blocks(model: Any, plan: ModelPlan) -> None:
     """Recomputation is our own, because transformers' needs training mode and would bring dropout with it."""
     for index, block in enumerate(blocks_of(model)):
-        forward = partial(compile_block(type(block).forward) if plan.compile else type(block).forward, block)
+        function = type(block).forward
+        if plan.compile:
+            function = compile_block(function)
+        forward = partial(function, block)
         if index < plan.recomputed_layers:
             forward = partial(_recomputed, forward, plan.offload_activations)
-        if optional := _optional_modules(block):
+        optional = _optional_modules(block)
+        if optional:
             forward = partial(_with_every_gradient, forward, optional)
         block.forward = forward
 
@@ -51,5 +54,7 @@ def _with_every_gradient(
 def _recomputed(forward: Callable[..., Any], offload: bool, *arguments: Any, **keywords: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*arguments, **keywords)
-    with torch.autograd.graph.save_on_cpu(arguments[0].is_cuda) if offload else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if offload:
+            stack.enter_context(torch.autograd.graph.save_on_cpu(pin_memory=arguments[0].is_cuda))
         return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False, preserve_rng_state=False)

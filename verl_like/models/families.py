@@ -12,7 +12,9 @@ def logit_scale(config: Any) -> float:
     """The factor between the output layer's result and the logits."""
     scale = getattr(config, "logit_scale", None) or 1.0
     scaling = getattr(config, "logits_scaling", None) or 1.0
-    return scale * scaling if config.model_type in MULTIPLY_LOGITS else scale / scaling
+    if config.model_type in MULTIPLY_LOGITS:
+        return scale * scaling
+    return scale / scaling
 
 
 def mark_windows(model: Any) -> None:
@@ -30,4 +32,5 @@ def head_layout(config: Any) -> tuple[int, int, int]:
     """Attention heads, key-value heads, and the width of each."""
     heads = config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    return heads, kv_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return heads, kv_heads, head_dim

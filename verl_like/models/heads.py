@@ -1,9 +1,10 @@
 """The output layers. The language head works in chunks of rows, so that all logits need not exist at once."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -33,19 +34,26 @@ class LogitRule:
     @property
     def rows(self) -> int:
         """Rows of the output layer that are computed: whole blocks, which keep the matrix product aligned."""
-        return -(-self.vocabulary // ROW_BLOCK) * ROW_BLOCK
+        return (self.vocabulary + ROW_BLOCK - 1) // ROW_BLOCK * ROW_BLOCK
 
     def project(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(hidden, weight[: self.rows], None if bias is None else bias[: self.rows])
+        if bias is not None:
+            bias = bias[: self.rows]
+        return F.linear(hidden, weight[: self.rows], bias)
 
     def capped(self, raw: Tensor) -> Tensor:
-        logits = raw.float() if self.scale == 1 else raw.float() * self.scale
-        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+        logits = raw.float()
+        if self.scale != 1:
+            logits = logits * self.scale
+        if self.softcap:
+            logits = torch.tanh(logits / self.softcap) * self.softcap
+        return logits
 
     def logits(self, raw: Tensor, temperature: float | Tensor) -> Tensor:
         logits = self.capped(raw) / temperature
         if raw.shape[-1] > self.vocabulary:
-            logits = logits.masked_fill(torch.arange(raw.shape[-1], device=raw.device) >= self.vocabulary, NEVER)
+            spare = torch.arange(raw.shape[-1], device=raw.device) >= self.vocabulary
+            logits = logits.masked_fill(spare, NEVER)
         return logits
 
 
@@ -65,26 +73,25 @@ class LanguageHead:
         log_probs, entropy = _ChunkedHead.apply(hidden, layer.weight, layer.bias, labels, head)
         outputs = {"log_probs": log_probs, "entropy": entropy}
         if self.squares and not torch.is_grad_enabled():
-            outputs["sum_pi_squared"] = torch.empty_like(entropy)
-            for rows in self.chunks(hidden):
-                logits = self.rule.logits(self.rule.project(hidden[rows], layer.weight, layer.bias), self.temperature)
-                outputs["sum_pi_squared"][rows] = logits.softmax(-1).square_().sum(-1)
+            outputs["sum_pi_squared"] = self._squared_probabilities(layer, hidden)
         return outputs
 
+    def _squared_probabilities(self, layer: Any, hidden: Tensor) -> Tensor:
+        sums = hidden.new_empty(len(hidden), dtype=torch.float32)
+        for rows in self.chunks(hidden):
+            raw = self.rule.project(hidden[rows], layer.weight, layer.bias)
+            probabilities = self.rule.logits(raw, self.temperature).softmax(-1)
+            sums[rows] = probabilities.square_().sum(-1)
+        return sums
+
     def chunks(self, hidden: Tensor) -> list[slice]:
+        """As few as the limit allows, and of even size."""
         most = self.chunk_rows or HEAD_CHUNK_LOGITS[hidden.device.type] // self.rule.rows
         if self.keep_logits and hidden.is_cuda:  # the kernels work in place, so a larger chunk takes no more memory
             most *= 4
-        count = -(-len(hidden) // most)
-        return [slice(len(hidden) * i // count, len(hidden) * (i + 1) // count) for i in range(count)]
-
-    def kernels(self, device: torch.device) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
-        """The functions that give a chunk's statistics, and its logits' gradient."""
-        if device.type == "cuda":
-            from verl_like.models import head_kernels
-
-            return head_kernels.statistics, head_kernels.raw_gradient
-        return _statistics, _raw_gradient
+        rows = len(hidden)
+        count = math.ceil(rows / most)
+        return [slice(rows * index // count, rows * (index + 1) // count) for index in range(count)]
 
 
 def language_head(vocabulary: int, temperature: float, keep_logits: bool, squares: bool, model: Any) -> LanguageHead:
@@ -112,7 +119,9 @@ def _statistics(raw: Tensor, labels: Tensor, rule: LogitRule, temperature: float
     total = weights.sum(-1)
     log_total = total.log()
     chosen = shifted.gather(-1, labels[:, None])[:, 0]
-    return torch.stack([chosen - log_total, log_total - (weights * shifted).sum(-1) / total, top[:, 0], log_total], 1)
+    log_prob = chosen - log_total
+    entropy = log_total - (weights * shifted).sum(-1) / total
+    return torch.stack([log_prob, entropy, top[:, 0], log_total], 1)
 
 
 def _raw_gradient(
@@ -127,6 +136,19 @@ def _raw_gradient(
     if rule.softcap:
         gradient = gradient * (1 - (rule.capped(raw) / rule.softcap).square())
     return (gradient * (rule.scale / temperature)).to(raw.dtype)
+
+
+class _Kernels(NamedTuple):
+    statistics: Callable[..., Tensor]
+    raw_gradient: Callable[..., Tensor]
+
+
+def _kernels_for(device: torch.device) -> _Kernels:
+    if device.type == "cuda":
+        from verl_like.models import head_kernels
+
+        return _Kernels(head_kernels.statistics, head_kernels.raw_gradient)
+    return _Kernels(_statistics, _raw_gradient)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -145,13 +167,13 @@ class _ChunkedHead(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: LanguageHead
     ) -> tuple[Tensor, Tensor]:
         statistics = hidden.new_empty(len(hidden), 4, dtype=torch.float32)
-        ctx.kept = deque()
-        statistics_of, _ = head.kernels(hidden.device)
+        ctx.kept_logits = deque()
+        kernels = _kernels_for(hidden.device)
         for rows in head.chunks(hidden):
             raw = head.rule.project(hidden[rows], weight, bias)
-            statistics[rows] = statistics_of(raw, labels[rows], head.rule, head.temperature)
+            statistics[rows] = kernels.statistics(raw, labels[rows], head.rule, head.temperature)
             if head.keep_logits:
-                ctx.kept.append(raw)
+                ctx.kept_logits.append(raw)
         ctx.save_for_backward(hidden, weight, bias, labels, statistics)
         ctx.head = head
         return statistics[:, 0].clone(), statistics[:, 1].clone()
@@ -159,17 +181,19 @@ class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, labels, statistics = ctx.saved_tensors
-        head, rule, upstream = ctx.head, ctx.head.rule, torch.stack(upstreams, 1)
-        for_hidden = torch.empty_like(hidden)
-        for_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        _, gradient_of = head.kernels(hidden.device)
+        head = ctx.head
+        rule = head.rule
+        upstream = torch.stack(upstreams, 1)
+        hidden_gradient = torch.empty_like(hidden)
+        weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        bias_gradient = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        kernels = _kernels_for(hidden.device)
         for rows in head.chunks(hidden):
-            raw = ctx.kept.popleft() if ctx.kept else rule.project(hidden[rows], weight, bias)
-            gradient = gradient_of(raw, labels[rows], statistics[rows], upstream[rows], rule, head.temperature)
-            torch.mm(gradient, weight[: rule.rows], out=for_hidden[rows])
-            if for_weight is not None:
-                _add_product(for_weight[: rule.rows], gradient.T, hidden[rows])
-            if for_bias is not None:
-                for_bias[: rule.rows].add_(gradient.sum(0, dtype=torch.float32))
-        return for_hidden, for_weight, for_bias, None, None
+            raw = ctx.kept_logits.popleft() if ctx.kept_logits else rule.project(hidden[rows], weight, bias)
+            gradient = kernels.raw_gradient(raw, labels[rows], statistics[rows], upstream[rows], rule, head.temperature)
+            torch.mm(gradient, weight[: rule.rows], out=hidden_gradient[rows])
+            if weight_gradient is not None:
+                _add_product(weight_gradient[: rule.rows], gradient.T, hidden[rows])
+            if bias_gradient is not None:
+                bias_gradient[: rule.rows].add_(gradient.sum(0, dtype=torch.float32))
+        return hidden_gradient, weight_gradient, bias_gradient, None, None

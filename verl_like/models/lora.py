@@ -18,7 +18,9 @@ from verl_like.config.roles import ModelConfig
 from verl_like.errors import InputError
 from verl_like.models.rounding import stochastic_bfloat16
 
-ADAPTER_FOLDER, CONFIG_FILE, WEIGHTS_FILE = "lora_adapter", "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_FOLDER = "lora_adapter"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 STORED_PREFIX = "base_model.model."
 # What a stored adapter may not use, because a plain merge would not give its model.
 UNSUPPORTED = ("use_dora", "lora_bias", "target_parameters", "layer_replication", "trainable_token_indices")
@@ -36,43 +38,43 @@ class Lora:
     def of(cls, config: ModelConfig) -> "Lora | None":
         if config.lora_adapter_path:
             return cls(path=Path(config.lora_adapter_path).expanduser().resolve())
-        settings = config.lora_rank, config.lora_alpha, config.target_modules, config.exclude_modules
-        return cls(*settings) if config.lora_rank else None
+        if config.lora_rank:
+            return cls(config.lora_rank, config.lora_alpha, config.target_modules, config.exclude_modules)
+        return None
 
     def peft_config(self, key: str) -> Any:
         from peft import LoraConfig
 
         if self.path is None:
-            return LoraConfig(r=self.rank, lora_alpha=int(self.alpha) if self.alpha % 1 == 0 else self.alpha)
+            alpha = int(self.alpha) if self.alpha % 1 == 0 else self.alpha  # peft's files have a whole number
+            return LoraConfig(r=self.rank, lora_alpha=alpha)
         try:
             stored = json.loads((self.path / CONFIG_FILE).read_text("utf-8-sig"))
-            used = [name for name in UNSUPPORTED if stored.get(name)]
-            if stored.get("bias", "none") != "none":
-                used.append("bias")
-            if used or not stored["lora_alpha"]:
-                raise ValueError(f"it uses {used[0]}, which is not supported" if used else "its lora_alpha is 0")
-            patterns = {name: stored.get(name) or {} for name in ("rank_pattern", "alpha_pattern")}
-            scale = {"lora_alpha": stored["lora_alpha"], "use_rslora": bool(stored.get("use_rslora"))}
-            return LoraConfig(r=stored["r"], **scale, **patterns)
+            _check_stored_config(stored)
+            return LoraConfig(
+                r=stored["r"],
+                lora_alpha=stored["lora_alpha"],
+                use_rslora=bool(stored.get("use_rslora")),
+                rank_pattern=stored.get("rank_pattern") or {},
+                alpha_pattern=stored.get("alpha_pattern") or {},
+            )
         except (OSError, ValueError, KeyError) as error:
             raise InputError(f"{key}.lora_adapter_path: {self.path / CONFIG_FILE} cannot be used: {error}.") from None
 
     def stored(self, key: str) -> dict[str, Tensor]:
+        """The tensors of a stored adapter. A fresh one has none."""
         if self.path is None:
             return {}
         try:
-            return {
-                name.removeprefix(STORED_PREFIX): part for name, part in load_file(self.path / WEIGHTS_FILE).items()
-            }
+            tensors = load_file(self.path / WEIGHTS_FILE)
         except (OSError, SafetensorError) as error:
             raise InputError(f"{key}.lora_adapter_path: {self.path / WEIGHTS_FILE} cannot be read: {error}.") from None
+        return {name.removeprefix(STORED_PREFIX): tensor for name, tensor in tensors.items()}
 
     def layers_among(self, names: list[str], key: str) -> list[str]:
+        """Which of the model's linear layers get an adapter."""
         if self.path is not None:
-            wanted = {name.partition(".lora_")[0] for name in self.stored(key) if ".lora_" in name}
-            if foreign := sorted(wanted - set(names)):
-                raise InputError(f"{key}.lora_adapter_path has {foreign[0]}, which is no trained linear layer here.")
-            return [name for name in names if name in wanted]
+            return self._stored_layers_among(names, key)
         try:
             chosen = [name for name in names if _matches(self.targets, name) and not _matches(self.excluded, name)]
         except re.error as error:
@@ -82,12 +84,33 @@ class Lora:
             raise InputError(f"{key}.target_modules={self.targets} leaves no linear layer. The model has {kinds}.")
         return chosen
 
+    def _stored_layers_among(self, names: list[str], key: str) -> list[str]:
+        stored_layers = {name.partition(".lora_")[0] for name in self.stored(key) if ".lora_" in name}
+        foreign = stored_layers - set(names)
+        if foreign:
+            raise InputError(f"{key}.lora_adapter_path has {min(foreign)}, which is no trained linear layer here.")
+        return [name for name in names if name in stored_layers]
+
+
+def _check_stored_config(stored: dict[str, Any]) -> None:
+    for feature in UNSUPPORTED:
+        if stored.get(feature):
+            raise ValueError(f"it uses {feature}, which is not supported")
+    if stored.get("bias", "none") != "none":
+        raise ValueError("it uses bias, which is not supported")
+    if not stored["lora_alpha"]:
+        raise ValueError("its lora_alpha is 0")
+
 
 def _matches(patterns: str | tuple[str, ...] | None, name: str) -> bool:
-    endings = [patterns] if isinstance(patterns, str) else patterns or ()
-    if any(ending in ("all-linear", name) or name.endswith("." + ending) for ending in endings):
-        return True
-    return isinstance(patterns, str) and bool(re.fullmatch(patterns, name))
+    """A list holds endings of names. A single text is an ending too, or else a regular expression."""
+    if isinstance(patterns, str):
+        return _has_ending(name, patterns) or re.fullmatch(patterns, name) is not None
+    return any(_has_ending(name, ending) for ending in patterns or ())
+
+
+def _has_ending(name: str, ending: str) -> bool:
+    return ending in ("all-linear", name) or name.endswith("." + ending)
 
 
 def add_adapter(model: Any, lora: Lora, key: str, head: nn.Module, train_head: bool) -> None:
@@ -129,15 +152,16 @@ def merged(model: Any, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype
 
     Those that had an adapter are rounded to `dtype`.
     """
-    held: list[Tensor] = []
+    waiting: list[Tensor] = []  # a layer's base weight and its A, until its B comes
     for name, tensor in weights:
         if name.endswith((".base_layer.weight", ".lora_A.default.weight")):
-            held.append(tensor.float())
+            waiting.append(tensor.float())
         elif name.endswith(".lora_B.default.weight"):
             layer = name.partition(".lora_B.")[0]
-            base, down = held
-            held = []
-            weight = base.addmm(tensor.float(), down, alpha=model.get_submodule(layer).scaling["default"])
+            base, lora_a = waiting
+            waiting = []
+            scale = model.get_submodule(layer).scaling["default"]
+            weight = base.addmm(tensor.float(), lora_a, alpha=scale)
             if dtype == torch.bfloat16:
                 weight = stochastic_bfloat16(weight, seed=zlib.crc32(layer.encode()))
             yield f"{layer}.weight", weight
@@ -165,5 +189,6 @@ def write_adapter(model: Any, trained: dict[str, Tensor], base: str, folder: Pat
     save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
     config = model.peft_config["default"]
     config.base_model_name_or_path = base
-    config.task_type = "CAUSAL_LM" if all(".lora_" in name for name in trained) else "TOKEN_CLS"
+    has_value_head = any(".lora_" not in name for name in trained)
+    config.task_type = "TOKEN_CLS" if has_value_head else "CAUSAL_LM"
     config.save_pretrained(folder)

@@ -23,10 +23,13 @@ class PackedModel(nn.Module):
         """The head's outputs for every response token of the micro-batch; 0 where a token is not trained."""
         hidden = decode(self.model, packed.input_ids, packed.position_ids, packed.segments, packed.images)
         outputs = self.head(self.model, hidden.index_select(0, packed.predictors), packed.labels)
+        columns = {}
         for name, output in outputs.items():
-            output = output.new_zeros(packed.num_response_tokens).index_copy(0, packed.places, output)
-            outputs[name] = output if packed.group is None else ulysses.complete(output, packed.group)
-        return outputs
+            column = output.new_zeros(packed.num_response_tokens).index_copy(0, packed.places, output)
+            if packed.group is not None:
+                column = ulysses.complete(column, packed.group)
+            columns[name] = column
+        return columns
 
 
 def decode(
@@ -41,4 +44,5 @@ def decode(
         inputs = images.embedded(embeddings) if images else {"inputs_embeds": embeddings}
     if images:
         position_ids = images.positions
-    return decoder(**inputs, position_ids=position_ids, use_cache=False, attend=attend).last_hidden_state.squeeze(0)
+    output = decoder(**inputs, position_ids=position_ids, use_cache=False, attend=attend)
+    return output.last_hidden_state.squeeze(0)

@@ -18,26 +18,29 @@ def plain_model(folder: Path | str) -> Any:
     return factory.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", use_kernels=False).eval()
 
 
-def image_arguments(model: Any, ids: Tensor, pictures: tuple[EncodedImage, ...]) -> dict[str, Tensor]:
+def image_arguments(model: Any, ids: Tensor, images: tuple[EncodedImage, ...]) -> dict[str, Tensor]:
     if hasattr(model.base_model, "rope_deltas"):
         model.base_model.rope_deltas = None  # or text would be shifted by the last call's images
-    if not pictures:
+    if not images:
         return {}
     processor = AutoProcessor.from_pretrained(model.name_or_path).image_processor
-    inputs = dict(processor([[picture.open() for picture in pictures]], return_tensors="pt"))
-    types = (
-        {"mm_token_type_ids": (ids[None] == model.config.image_token_id).int()} if "image_grid_thw" in inputs else {}
-    )
-    return inputs | types
+    arguments = dict(processor([[image.open() for image in images]], return_tensors="pt"))
+    if "image_grid_thw" in arguments:
+        arguments["mm_token_type_ids"] = (ids[None] == model.config.image_token_id).int()
+    return arguments
 
 
 def plain_outputs(model: Any, batch: Batch, vocabulary: int, temperature: float = 1.0) -> dict[str, Tensor]:
     """`log_probs` and `entropy` of every response token; 0 where it is not trained."""
-    prompts, log_probs, entropies = batch.prompts(), [], []
+    prompts = batch.prompts()
+    log_probs = []
+    entropies = []
     for group, response in zip(batch.groups, batch.split(batch.response_ids), strict=True):
-        ids = torch.cat([prompts[group], response]).long().to(model.device)
-        images = image_arguments(model, ids, batch.pictures[group] if batch.pictures else ())
-        logits = model(ids[None], use_cache=False, **images).logits[0, len(prompts[group]) - 1 : -1, :vocabulary].cpu()
+        prompt = prompts[group]
+        images = batch.pictures[group] if batch.pictures else ()
+        ids = torch.cat([prompt, response]).long().to(model.device)
+        output = model(ids[None], use_cache=False, **image_arguments(model, ids, images))
+        logits = output.logits[0, len(prompt) - 1 : -1, :vocabulary].cpu()
         distribution = torch.log_softmax(logits.float() / temperature, -1)
         log_probs.append(distribution.gather(1, response.long()[:, None])[:, 0])
         entropies.append(-(distribution.exp() * distribution).sum(1))
@@ -46,12 +49,14 @@ def plain_outputs(model: Any, batch: Batch, vocabulary: int, temperature: float 
 
 def plain_values(model: Any, batch: Batch) -> Tensor:
     """A value model's output one position before every response token; 0 where it is not trained. Text only."""
-    prompts, values = batch.prompts(), []
+    prompts = batch.prompts()
+    values = []
     for group, response in zip(batch.groups, batch.split(batch.response_ids), strict=True):
-        ids = torch.cat([prompts[group], response]).long()
+        prompt = prompts[group]
+        ids = torch.cat([prompt, response]).long()
         if has_vision(model.config):  # transformers has no value model for them
             outputs = model.score(model.base_model(ids[None], use_cache=False).last_hidden_state)
         else:
             outputs = model(ids[None], use_cache=False).logits
-        values.append(outputs[0, len(prompts[group]) - 1 : -1, 0])
+        values.append(outputs[0, len(prompt) - 1 : -1, 0])
     return torch.cat(values) * batch.mask

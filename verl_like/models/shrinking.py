@@ -34,8 +34,9 @@ def shrunken(config: Any) -> Any:
     _narrow_attention(text)
     _lower_sizes(text)
     for name in text.sub_configs:
-        if part := getattr(text, name, None):
-            _lower_sizes(part)
+        sub_config = getattr(text, name, None)
+        if sub_config:
+            _lower_sizes(sub_config)
     return config
 
 
@@ -61,12 +62,14 @@ def _rotary_needs_head_dim(config: Any) -> bool:
     """Some settings count a head's channels, and a share of a narrower head may come out odd."""
     rope = getattr(config, "rope_parameters", None) or {}
     counts_channels = "mrope_section" in rope or hasattr(config, "rotary_dim")
-    return counts_channels or HEAD_DIM * (rope.get("partial_rotary_factor") or 1) % 2 != 0
+    rotated_channels = HEAD_DIM * (rope.get("partial_rotary_factor") or 1)
+    return counts_channels or rotated_channels % 2 != 0
 
 
 def _lower_sizes(config: Any) -> None:
     for name, value in list(vars(config).items()):
-        if (lowered := _lowered(name, value)) != value:
+        lowered = _lowered(name, value)
+        if lowered != value:
             setattr(config, name, lowered)
 
 

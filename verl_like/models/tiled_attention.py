@@ -18,18 +18,23 @@ def tile_tables(lengths: Tensor, prefix_starts: Tensor, prefix_lengths: Tensor) 
     and its reach: the end of the last segment that sees it. Segments with one prefix must follow that prefix directly.
     """
     offsets = offsets_of(lengths)
-    starts, ends = offsets[:-1], offsets[1:]
-    prefixed = prefix_lengths > 0
-    prefixes = torch.searchsorted(starts, prefix_starts[prefixed])
-    reaches = ends.scatter_reduce(0, prefixes, ends[prefixed], "amax")
-    counts = (lengths + TILE - 1) // TILE
-    table = torch.stack([starts, starts, ends, prefix_starts, prefix_starts + prefix_lengths, reaches], 1)
-    table = table.repeat_interleave(counts, 0)
-    table[:, 0] += TILE * spans(torch.zeros_like(counts), counts)
+    starts = offsets[:-1]
+    ends = offsets[1:]
+    has_prefix = prefix_lengths > 0
+    prefix_segments = torch.searchsorted(starts, prefix_starts[has_prefix])
+    reaches = ends.scatter_reduce(0, prefix_segments, ends[has_prefix], "amax")
+    segment_rows = torch.stack([starts, starts, ends, prefix_starts, prefix_starts + prefix_lengths, reaches], 1)
+
+    tile_counts = (lengths + TILE - 1) // TILE
+    table = segment_rows.repeat_interleave(tile_counts, 0)
+    index_in_segment = spans(torch.zeros_like(tile_counts), tile_counts)
+    table[:, 0] += TILE * index_in_segment
     table = torch.cat([table, torch.zeros_like(table[:1])]).int()  # a table of one row would be compiled separately
-    first, start, _, prefix_start, prefix_end, reach = table.T
-    keys_seen = first - start + prefix_end - prefix_start
-    return table[keys_seen.argsort(descending=True)], table[(reach - first).argsort(descending=True)]
+
+    tile_start, start, _, prefix_start, prefix_end, reach = table.T
+    keys_seen = tile_start - start + prefix_end - prefix_start
+    seen_by_queries = reach - tile_start
+    return table[keys_seen.argsort(descending=True)], table[seen_by_queries.argsort(descending=True)]
 
 
 @torch.library.custom_op("verl_like::tiled_attention", mutates_args=())
@@ -80,8 +85,10 @@ def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
 def _backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
     kv_heads = saved[1].shape[1]
-    for_query, *by_query_head = _gradients_by_head(upstream, *saved, ctx.scale)
-    for_key, for_value = (gradient.unflatten(1, (kv_heads, -1)).sum(2) for gradient in by_query_head)
+    for_query, for_key, for_value = _gradients_by_head(upstream, *saved, ctx.scale)
+    # The kernel gives one gradient for each query head. Those that share a key-value head add up.
+    for_key = for_key.unflatten(1, (kv_heads, -1)).sum(2)
+    for_value = for_value.unflatten(1, (kv_heads, -1)).sum(2)
     return for_query, for_key, for_value, None, None, None
 
 

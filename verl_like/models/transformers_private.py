@@ -7,7 +7,7 @@ import copy
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -29,8 +29,20 @@ def checkpoint_names(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Itera
     if not model._weight_conversions:
         yield from weights
         return
-    for _, block in itertools.groupby(weights, key=lambda item: re.sub(r"(\.\d+)\..*", r"\1", item[0])):
+    for _, block in itertools.groupby(weights, key=lambda named: _block_of(named[0])):
         yield from revert_weight_conversion(model, dict(block)).items()
+
+
+def _block_of(name: str) -> str:
+    """The name up to its first number, such as `model.layers.3`."""
+    return re.sub(r"(\.\d+)\..*", r"\1", name)
+
+
+class _Part(NamedTuple):
+    """One of the stored tensors that are fused into one in memory."""
+
+    key: str
+    pattern: str  # of the converter that takes it
 
 
 def converted(model: Any, stored: dict[str, Any], wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
@@ -39,18 +51,19 @@ def converted(model: Any, stored: dict[str, Any], wanted: Collection[str]) -> It
     renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
     converters = [step for step in conversions if isinstance(step, WeightConverter)]
     targets = dict.fromkeys(wanted, True)
-    fused: dict[str, list[tuple[str, str]]] = {}
+    parts_by_name: dict[str, list[_Part]] = {}
     for key in sorted(stored, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, targets)
-        if name not in targets and key in targets:
-            name, pattern = key, None
         if name in targets and pattern is None:
             yield name, stored[key]
         elif name in targets:
-            fused.setdefault(name, []).append((key, pattern))
-    for name, parts in fused.items():
-        converter = copy.deepcopy(next(step for step in converters if parts[0][1] in step.source_patterns))
-        for key, pattern in parts:
-            converter.add_tensor(name, key, pattern, stored[key][...])
+            parts_by_name.setdefault(name, []).append(_Part(key, pattern))
+        elif key in targets:  # it is stored under its name in memory
+            yield key, stored[key]
+    for name, parts in parts_by_name.items():
+        converter = next(step for step in converters if parts[0].pattern in step.source_patterns)
+        converter = copy.deepcopy(converter)  # it collects the tensors that it is given
+        for part in parts:
+            converter.add_tensor(name, part.key, part.pattern, stored[part.key][...])
         for target, tensor in converter.convert(name, model=model, config=model.config).items():
             yield target, tensor[0] if isinstance(tensor, list) else tensor

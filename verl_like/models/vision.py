@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,19 @@ from verl_like.images import EncodedImage
 from verl_like.models.attention import to_device
 
 FAMILIES = ("qwen2_5_vl", "qwen3_vl", "idefics3")  # the last is SmolVLM's
-Span = tuple[int, int, tuple[EncodedImage, ...]]  # where a prompt starts, where its last response ends, and its images
+
+
+class ImageSpan(NamedTuple):
+    """A prompt with images, together with its responses."""
+
+    start: int
+    end: int
+    images: tuple[EncodedImage, ...]
+
+
+class ProcessedImage(NamedTuple):
+    inputs: dict[str, Tensor]  # the encoder's arguments
+    tokens: int  # how many it makes of them
 
 
 def has_vision(config: Any) -> bool:
@@ -39,14 +51,25 @@ class Vision:
         self.token: int = model.config.image_token_id
         self._processor = AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code).image_processor
 
-    def pixels(self, picture: EncodedImage) -> tuple[dict[str, Tensor], int]:
-        """The encoder's arguments, and the number of tokens that come of them."""
-        inputs = self._processor([[picture.open()]], return_tensors="pt")
-        if "image_grid_thw" in inputs:
-            count = int(inputs["image_grid_thw"].prod()) // self._processor.merge_size**2
+    @property
+    def has_grid_positions(self) -> bool:
+        """Whether an image token's position has three axes: time, row and column."""
+        return hasattr(self.model, "get_rope_index")
+
+    def process(self, image: EncodedImage) -> ProcessedImage:
+        processed = self._processor([[image.open()]], return_tensors="pt")
+        if "image_grid_thw" in processed:
+            tokens = int(processed["image_grid_thw"].prod()) // self._processor.merge_size**2
         else:
-            count = inputs["pixel_values"].shape[1] * self.model.image_seq_len
-        return {name: inputs[name] for name in inputs if name.startswith(("pixel_", "image_grid"))}, count
+            tokens = processed["pixel_values"].shape[1] * self.model.image_seq_len
+        inputs = {name: processed[name] for name in processed if name.startswith(("pixel_", "image_grid"))}
+        return ProcessedImage(inputs, tokens)
+
+    def grid_positions(self, ids: Tensor, is_image: Tensor, images: list[ProcessedImage]) -> tuple[Tensor, int]:
+        """The tokens' positions as [3, 1, tokens], and by how much the positions of later tokens shift."""
+        grids = torch.cat([image.inputs["image_grid_thw"] for image in images])
+        positions, shift = self.model.get_rope_index(ids[None], is_image[None].int(), grids)
+        return positions, int(shift)
 
     def features(self, inputs: dict[str, Tensor]) -> Tensor:
         """[levels, tokens, hidden]: the embeddings, and then what Qwen3-VL adds after each of its first layers."""
@@ -57,8 +80,8 @@ class Vision:
 
     def _encoded(self, inputs: dict[str, Tensor]) -> Tensor:
         output = self.model.get_image_features(**inputs, return_dict=True)
-        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-        return torch.stack([_rows(level) for level in levels])
+        deeper_levels = getattr(output, "deepstack_features", None) or ()
+        return torch.stack([_rows(level) for level in (output.pooler_output, *deeper_levels)])
 
 
 def _rows(features: Tensor | Sequence[Tensor]) -> Tensor:
@@ -67,49 +90,69 @@ def _rows(features: Tensor | Sequence[Tensor]) -> Tensor:
     return joined.flatten(0, -2)
 
 
+class _PlacedImage(NamedTuple):
+    inputs: dict[str, Tensor]
+    in_slice: Tensor  # for each of its tokens, whether it lies in this rank's slice
+
+
 class Images:
-    """The images of `spans`, for the tokens `mine` of a sequence.
+    """The images of a sequence, as far as their tokens lie in `own_slice`.
 
     A span's first placeholders are its images. One that the model has sampled later is a token like any other.
     """
 
     def __init__(
-        self, vision: Vision, ids: Tensor, positions: Tensor, spans: Sequence[Span], mine: slice, device: torch.device
+        self,
+        vision: Vision,
+        ids: Tensor,
+        positions: Tensor,
+        spans: Sequence[tuple[int, int, tuple[EncodedImage, ...]]],
+        own_slice: slice,
+        device: torch.device,
     ) -> None:
-        self._vision, self._device = vision, device
-        self._inputs: list[tuple[dict[str, Tensor], Tensor]] = []  # and which of the image's tokens are in `mine`
+        self._vision = vision
+        self._device = device
+        self._placed: list[_PlacedImage] = []
         self.shifts: list[int] = []  # for each span: the position of what follows its images, less the index
-        multi_axis = hasattr(vision.model, "get_rope_index")
-        positions = positions.repeat(3, 1, 1) if multi_axis else positions[None]
+        positions = positions.repeat(3, 1, 1) if vision.has_grid_positions else positions[None]
         is_image = torch.zeros_like(ids, dtype=torch.bool)
-        for start, end, pictures in spans:
-            inputs, counts = zip(*map(vision.pixels, pictures), strict=True)
-            places = start + (ids[start:end] == vision.token).nonzero()[: sum(counts), 0]
+        for start, end, encoded_images in spans:
+            images = [vision.process(image) for image in encoded_images]
+            placeholders = start + (ids[start:end] == vision.token).nonzero()[:, 0]
+            places = placeholders[: sum(image.tokens for image in images)]
             is_image[places] = True
-            for pixels, own in zip(inputs, places.split(counts), strict=True):
-                if (here := (own >= mine.start) & (own < mine.stop)).any():
-                    self._inputs.append((pixels, here))
-            shift, last = 0, int(places[-1]) + 1
-            if multi_axis:
-                grids = torch.cat([pixels["image_grid_thw"] for pixels in inputs])
-                found, delta = vision.model.get_rope_index(
-                    ids[None, start:last], is_image[None, start:last].int(), grids
-                )
-                shift = int(delta)
-                positions[..., start:last] = found
-                positions[..., last:end] += shift
+            self._placed += _images_in_slice(images, places, own_slice)
+            shift = 0
+            if vision.has_grid_positions:
+                with_images = slice(start, int(places[-1]) + 1)
+                grid_positions, shift = vision.grid_positions(ids[with_images], is_image[with_images], images)
+                positions[..., with_images] = grid_positions
+                positions[..., with_images.stop : end] += shift
             self.shifts.append(shift)
-        self.positions = to_device(positions[..., mine].contiguous(), device)
-        self._is_image = to_device(is_image[None, mine], device)
+        self.positions = to_device(positions[..., own_slice].contiguous(), device)
+        self._is_image = to_device(is_image[None, own_slice], device)
 
     def embedded(self, embeddings: Tensor) -> dict[str, Any]:
         """The decoder's arguments."""
-        if not self._inputs:
+        if not self._placed:
             return {"inputs_embeds": embeddings}
-        parts = []
-        for pixels, here in self._inputs:
-            moved = {name: to_device(tensor, self._device) for name, tensor in pixels.items()}
-            parts.append(self._vision.features(moved)[:, to_device(here, self._device)])
-        first, *deeper = torch.cat(parts, 1).to(embeddings.dtype)
-        arguments: dict[str, Any] = {"inputs_embeds": embeddings.masked_scatter(self._is_image[..., None], first)}
-        return arguments | ({"visual_pos_masks": self._is_image, "deepstack_visual_embeds": deeper} if deeper else {})
+        features = torch.cat([self._features(image) for image in self._placed], 1)
+        first_level, *deeper_levels = features.to(embeddings.dtype)
+        arguments: dict[str, Any] = {"inputs_embeds": embeddings.masked_scatter(self._is_image[..., None], first_level)}
+        if deeper_levels:
+            arguments["visual_pos_masks"] = self._is_image
+            arguments["deepstack_visual_embeds"] = deeper_levels
+        return arguments
+
+    def _features(self, image: _PlacedImage) -> Tensor:
+        inputs = {name: to_device(tensor, self._device) for name, tensor in image.inputs.items()}
+        return self._vision.features(inputs)[:, to_device(image.in_slice, self._device)]
+
+
+def _images_in_slice(images: list[ProcessedImage], places: Tensor, own_slice: slice) -> Iterator[_PlacedImage]:
+    """`places` has the index in the sequence of every token of these images."""
+    places_by_image = places.split([image.tokens for image in images])
+    for image, own_places in zip(images, places_by_image, strict=True):
+        in_slice = (own_places >= own_slice.start) & (own_places < own_slice.stop)
+        if in_slice.any():
+            yield _PlacedImage(image.inputs, in_slice)

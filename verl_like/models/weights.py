@@ -23,33 +23,43 @@ Weights = Iterable[tuple[str, Tensor]]
 @torch.no_grad()
 def load_weights(model: Any, source: ModelSource, tick: Callable[[], None] = lambda: None) -> None:
     """Fill this rank's shards from the files. At most one tensor is whole at a time; fresh parts are seeded."""
-    targets = {lora.stored_name(lora.base_name(name)): p for name, p in model.state_dict(keep_vars=True).items()}
+    state = model.state_dict(keep_vars=True)
+    targets = {lora.stored_name(lora.base_name(name)): tensor for name, tensor in state.items()}
     adapter = source.lora.stored(source.key) if source.lora else {}
-    if foreign := sorted(adapter.keys() - targets.keys()):
-        raise InputError(f"{source.key}.lora_adapter_path has {foreign[0]}, which the model has not.")
+    foreign = adapter.keys() - targets.keys()
+    if foreign:
+        raise InputError(f"{source.key}.lora_adapter_path has {min(foreign)}, which the model has not.")
+
+    base_weights = in_memory_names(model, open_weights(source.weight_files()))
     filled: set[int] = set()
-    for name, stored in itertools.chain(adapter.items(), in_memory_names(model, open_weights(source.weight_files()))):
+    for name, stored in itertools.chain(adapter.items(), base_weights):
         target = targets[name]
         if id(target) in filled:  # the second name of a tied weight
             continue
         shape = stored.shape if isinstance(stored, Tensor) else torch.Size(stored.get_shape())
         if shape != target.shape:
             raise InputError(f"{source.key}.path: {name} is {list(shape)} in the file, {list(target.shape)} by config.")
-        local(target).copy_(stored[own_rows(target)] if target.ndim else stored[...])
+        rows = own_rows(target) if target.ndim else ...
+        local(target).copy_(stored[rows])
         filled.add(id(target))
         tick()
+
     for name, parameter in model.named_parameters():
         if id(parameter) in filled:
             continue
         if ".lora_" in name and not adapter:
             fresh = lora.initial_value(name, parameter.shape)
         elif source.values and not name.startswith(model.base_model_prefix + "."):
-            fresh = (
-                torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0)) * 0.02 * (parameter.ndim > 1)
-            )
+            fresh = _fresh_value_head(parameter.shape)
         else:
             raise InputError(f"{source.key}.path: the checkpoint has no weight for {name}.")
         local(parameter).copy_(fresh[own_rows(parameter)])
+
+
+def _fresh_value_head(shape: torch.Size) -> Tensor:
+    if len(shape) == 1:  # the bias
+        return torch.zeros(shape)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 0.02
 
 
 def whole_weights(model: Any, dtype: torch.dtype, rank: Rank) -> Weights:

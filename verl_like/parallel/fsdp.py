@@ -1,5 +1,6 @@
 """FSDP2. One device takes the same route as many."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, cast
 
@@ -16,7 +17,9 @@ from verl_like.planning.plan import ModelPlan
 
 def shard(root: nn.Module, blocks: Iterable[nn.Module], rank: Rank, plan: ModelPlan) -> None:
     """Shard a model whose parameters are on the meta device, and give the shards memory. Buffers keep their values."""
-    precision = MixedPrecisionPolicy(getattr(torch, plan.dtype), torch.float32, cast_forward_inputs=False)
+    precision = MixedPrecisionPolicy(
+        param_dtype=getattr(torch, plan.dtype), reduce_dtype=torch.float32, cast_forward_inputs=False
+    )
     offload = CPUOffloadPolicy(pin_memory=rank.device.type == "cuda") if plan.compute_from_host else OffloadPolicy()
     options: dict[str, Any] = {"mesh": rank.mesh(plan.shard_size), "mp_policy": precision, "offload_policy": offload}
     buffers = dict(root.named_buffers())
@@ -53,8 +56,9 @@ def own_rows(parameter: Tensor) -> slice:
     if not isinstance(parameter, DTensor):
         return slice(0, len(parameter))
     mesh = parameter.device_mesh
-    rows = -(-len(parameter) // mesh.size(-1))
-    start = min(rows * mesh.get_local_rank(mesh.ndim - 1), len(parameter))
+    shard_axis = mesh.ndim - 1
+    rows_per_rank = math.ceil(len(parameter) / mesh.size(shard_axis))
+    start = min(rows_per_rank * mesh.get_local_rank(shard_axis), len(parameter))
     return slice(start, start + len(local(parameter)))
 
 
@@ -62,6 +66,8 @@ def gather(parameter: Tensor, dtype: torch.dtype, device: torch.device) -> Tenso
     """The whole tensor on `device`. Shards are cast before they travel; an unsplit tensor is not copied or cast."""
     if not isinstance(parameter, DTensor) or parameter.device_mesh.size(-1) == 1:
         return local(parameter).to(device)
-    mine = local(parameter).to(device, dtype)
-    mesh, placements = parameter.device_mesh, parameter.placements
-    return DTensor.from_local(mine, mesh, placements, shape=parameter.shape, stride=parameter.stride()).full_tensor()
+    own_shard = local(parameter).to(device, dtype)
+    sharded = DTensor.from_local(
+        own_shard, parameter.device_mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
+    )
+    return sharded.full_tensor()

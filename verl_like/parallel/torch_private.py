@@ -44,8 +44,8 @@ def reset_fsdp(root: nn.Module) -> None:
     state._comm_ctx.post_forward_order.clear()
     for member in state._state_ctx.all_states:
         _overwrite(member, _training_state=TrainingState.IDLE)
-        if group := member._fsdp_param_group:
-            _reset_parameter_group(group)
+        if member._fsdp_param_group:
+            _reset_parameter_group(member._fsdp_param_group)
 
 
 def _reset_parameter_group(group: Any) -> None:

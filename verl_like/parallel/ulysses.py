@@ -28,9 +28,11 @@ class _AllToAll(torch.autograd.Function):
 def split_heads(query: Tensor, key: Tensor, value: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, ...]:
     """[tokens / ranks, heads, dim] to [tokens, heads / ranks, dim], for all three in one exchange."""
     ranks = group.size()
+    # Key-value heads are repeated until the ranks can share them evenly.
     repeats = math.lcm(key.shape[1], ranks) // key.shape[1]
     if repeats > 1:
-        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        key = key.repeat_interleave(repeats, 1)
+        value = value.repeat_interleave(repeats, 1)
     parts = [part.unflatten(1, (ranks, -1)).transpose(0, 1) for part in (query, key, value)]
     received = _AllToAll.apply(torch.cat(parts, 2), group).flatten(0, 1)
     return received.split([part.shape[2] for part in parts], 1)
@@ -39,7 +41,9 @@ def split_heads(query: Tensor, key: Tensor, value: Tensor, group: dist.ProcessGr
 @torch.compiler.disable
 def split_tokens(output: Tensor, group: dist.ProcessGroup) -> Tensor:
     """[tokens, heads / ranks, dim] to [tokens / ranks, heads, dim]."""
-    return _AllToAll.apply(output.unflatten(0, (group.size(), -1)), group).transpose(0, 1).flatten(1, 2)
+    by_rank = output.unflatten(0, (group.size(), -1))
+    received = _AllToAll.apply(by_rank, group)
+    return received.transpose(0, 1).flatten(1, 2)
 
 
 def complete(partial: Tensor, group: dist.ProcessGroup) -> Tensor:

@@ -24,9 +24,11 @@ Loss = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], tuple[Tensor, dict
 
 class Learner:
     def __init__(self, model: ShardedModel, config: OptimConfig) -> None:
-        self.model, self.limits = model, model.plan.training
+        self.model = model
+        self.limits = model.plan.training
         trained = {name: parameter for name, parameter in model.parameters.items() if parameter.requires_grad}
-        self.optimizer = ShardedAdamW(trained, config, model.rank.mesh(model.plan.shard_size).get_group("shard"))
+        shard_group = model.rank.mesh(model.plan.shard_size).get_group("shard")
+        self.optimizer = ShardedAdamW(trained, config, shard_group)
         self._offload = Offload()
 
     def offload(self) -> None:
@@ -37,11 +39,12 @@ class Learner:
         self._offload.restore()
 
     def update(self, mini_batch: Batch, loss: Loss, lr: float, *names: str) -> Output:
-        """`mini_batch` is this share's part. Also returns the head's outputs of these `names`, from before the step."""
+        """`mini_batch` is this rank's part. Also returns the head's outputs of these `names`, from before the step."""
         output = self.compute_gradients(mini_batch, loss, *names)
         self.restore()
         norm = self.optimizer.step(lr)
-        self.model.version += math.isfinite(norm)
+        if math.isfinite(norm):
+            self.model.version += 1
         return replace(output, shared={"grad_norm": norm})
 
     def compute_gradients(self, mini_batch: Batch, loss: Loss, *names: str) -> Output:
@@ -50,28 +53,33 @@ class Learner:
             try:
                 return self._accumulate(mini_batch, loss, names)
             except torch.OutOfMemoryError:
-                largest = int((mini_batch.prompt_lengths[mini_batch.groups] + mini_batch.lengths).max())
-                if self.model.rank.world_size > 1 or self.limits.tokens <= largest:
+                if self.model.rank.world_size > 1 or self.limits.tokens <= _longest_sequence(mini_batch):
                     raise
             fsdp.forget_unfinished_pass(self.model.root)
             gc.collect()  # the failed pass's activations hang on its traceback
-            total = mini_batch.num_tokens + len(mini_batch.prompt_ids)
-            self.limits = replace(self.limits, tokens=max(largest, min(self.limits.tokens, total) // 2))
+            tried = min(self.limits.tokens, mini_batch.num_tokens + len(mini_batch.prompt_ids))
+            self.limits = replace(self.limits, tokens=max(_longest_sequence(mini_batch), tried // 2))
             log.warning("Out of memory: the mini-batch starts again in pieces of %d tokens.", self.limits.tokens)
 
     def _accumulate(self, mini_batch: Batch, loss: Loss, names: tuple[str, ...]) -> Output:
-        model, rank = self.model, self.model.rank
+        model = self.model
+        rank = model.rank
         results = PassResults(mini_batch)
         sums: dict[str, Tensor] = {}
         with model.gathered():
-            for micro_batch, places, last in model.split(mini_batch, self.limits):
+            for micro_batch in model.split(mini_batch, self.limits):
                 rank.tick()
-                fsdp.reduce_in_backward(model.root, last or not model.plan.keep_gathered)
-                outputs, work = model.forward(micro_batch)
-                columns = micro_batch.per_token_columns()
+                fsdp.reduce_in_backward(model.root, micro_batch.is_last or not model.plan.keep_gathered)
+                forward = model.forward(micro_batch.batch)
+                columns = micro_batch.batch.per_token_columns()
                 tokens = {name: to_device(column, rank.device) for name, column in columns.items()}
-                value, metrics = loss(outputs, tokens)
+                value, metrics = loss(forward.outputs, tokens)
                 (value * rank.world_size).backward()  # FSDP averages over the ranks; their parts are to be summed
-                results.add(places, outputs, work)
+                results.add(micro_batch, forward)
                 sums = {name: sums.get(name, 0) + metric.detach() for name, metric in metrics.items()}
-        return Output(results.tokens(*names), results.work | {name: float(total) for name, total in sums.items()}, {})
+        totals = {name: float(total) for name, total in sums.items()}
+        return Output(results.tokens(*names), results.work | totals, {})
+
+
+def _longest_sequence(batch: Batch) -> int:
+    return int((batch.prompt_lengths[batch.groups] + batch.lengths).max())

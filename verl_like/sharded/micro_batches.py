@@ -14,34 +14,49 @@ def micro_batches(batch: Batch, max_tokens: int, max_samples: int | None, key_co
     Samples without a trained token are in none. A sample beyond the budget runs alone.
     """
     trained = (batch.policy_lengths > 0).nonzero()[:, 0]
-    wanted = batch if len(trained) == len(batch) else batch.keep(()).select(trained)
-    cut = pieces(wanted, max_tokens, max_samples, key_cost)
+    if len(trained) < len(batch):
+        batch = batch.keep(()).select(trained)
+    all_pieces = pieces(batch, max_tokens, max_samples, key_cost)
 
     def fits(cost: float, samples: int) -> bool:
         return cost <= max_tokens and (max_samples is None or samples <= max_samples)
 
-    bins = _first_fit(cut, fits)
+    bins = _first_fit(all_pieces, fits)
     # Even ones are better if they fit: a small last one would leave the device waiting for the host.
-    even = [_joined([cut[index] for index in dealt]) for dealt in balance([piece.cost for piece in cut], len(bins))]
-    if all(fits(piece.cost, len(piece.samples)) for piece in even):
-        bins = even
-    return [trained[sorted(piece.samples)] for piece in sorted(bins, key=lambda piece: -piece.cost)]
+    even_bins = _even_bins(all_pieces, len(bins))
+    if all(fits(piece.cost, len(piece.samples)) for piece in even_bins):
+        bins = even_bins
+    return [trained[sorted(piece.samples)] for piece in _costliest_first(bins)]
 
 
-def _first_fit(cut: list[Piece], fits: Callable[[float, int], bool]) -> list[Piece]:
+def _first_fit(all_pieces: list[Piece], fits: Callable[[float, int], bool]) -> list[Piece]:
+    """Each piece joins the first bin that has room for it, or else opens a new one."""
     bins: list[Piece] = []
-    for piece in sorted(cut, key=lambda piece: -piece.cost):
-        for index, other in enumerate(bins):
-            if fits(other.cost + piece.cost, len(other.samples) + len(piece.samples)):
-                bins[index] = _joined([other, piece])
+    for piece in _costliest_first(all_pieces):
+        for index, content in enumerate(bins):
+            if fits(content.cost + piece.cost, len(content.samples) + len(piece.samples)):
+                bins[index] = _joined([content, piece])
                 break
         else:
             bins.append(piece)
     return bins
 
 
+def _even_bins(all_pieces: list[Piece], count: int) -> list[Piece]:
+    costs = [piece.cost for piece in all_pieces]
+    bins = []
+    for indices in balance(costs, count):
+        bins.append(_joined([all_pieces[index] for index in indices]))
+    return bins
+
+
+def _costliest_first(unordered: list[Piece]) -> list[Piece]:
+    return sorted(unordered, key=lambda piece: -piece.cost)
+
+
 def _joined(parts: list[Piece]) -> Piece:
-    return Piece([sample for part in parts for sample in part.samples], sum(part.cost for part in parts))
+    samples = [sample for part in parts for sample in part.samples]
+    return Piece(samples, sum(part.cost for part in parts))
 
 
 def filler(like: Batch) -> Batch:

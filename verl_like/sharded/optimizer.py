@@ -16,44 +16,48 @@ class ShardedAdamW:
     """Its state exists from the start and goes by parameter names, so that it loads on any number of ranks."""
 
     def __init__(self, parameters: dict[str, Tensor], config: OptimConfig, shard_group: dist.ProcessGroup) -> None:
-        self._parameters, self._config, self._shard_group = parameters, config, shard_group
-        self.moments = {
-            f"{kind}.{name}": torch.zeros_like(parameter, requires_grad=False)
-            for kind in ("exp_avg", "exp_avg_sq")
-            for name, parameter in parameters.items()
-        }
+        self._parameters = parameters
+        self._config = config
+        self._shard_group = shard_group
+        self.moments: dict[str, Tensor] = {}
+        for kind in ("exp_avg", "exp_avg_sq"):
+            for name, parameter in parameters.items():
+                self.moments[f"{kind}.{name}"] = torch.zeros_like(parameter, requires_grad=False)
         self._local_moments = {name: local(moment) for name, moment in self.moments.items()}
         self.updates = torch.zeros((), dtype=torch.int64)
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
         """Clip, update and drop the gradients. Returns their norm; if it is not finite, nothing was changed."""
-        found: dict[str, Tensor] = {}
+        shards: dict[str, Tensor] = {}
         gradients: list[Tensor] = []
         for name, parameter in self._parameters.items():
-            if parameter.grad is not None and (shard := local(parameter)).numel():
-                found[name] = shard
+            shard = local(parameter)
+            if parameter.grad is not None and shard.numel() > 0:
+                shards[name] = shard
                 gradients.append(local(parameter.grad))
         norm = self._norm(gradients)
         if math.isfinite(norm):
-            if found:
-                self._update(found, gradients, lr, shrink=max(1.0, (norm + 1e-6) / self._config.clip_grad))
+            if shards:
+                self._update(shards, gradients, lr, divisor=(norm + 1e-6) / self._config.clip_grad)
             self.updates += 1
         for parameter in self._parameters.values():
             parameter.grad = None
         return norm
 
-    def _update(self, parameters: dict[str, Tensor], gradients: list[Tensor], lr: float, shrink: float) -> None:
+    def _update(self, parameters: dict[str, Tensor], gradients: list[Tensor], lr: float, divisor: float) -> None:
+        """A `divisor` above 1 clips the gradients."""
         device = gradients[0].device
+        steps = torch.full((len(gradients),), float(self.updates), device=device)
         adamw(
-            list(parameters.values()),
-            gradients,
-            [self._local_moments[f"exp_avg.{name}"] for name in parameters],
-            [self._local_moments[f"exp_avg_sq.{name}"] for name in parameters],
-            [],
-            list(torch.full((len(gradients),), float(self.updates), device=device).unbind()),
+            params=list(parameters.values()),
+            grads=gradients,
+            exp_avgs=[self._local_moments[f"exp_avg.{name}"] for name in parameters],
+            exp_avg_sqs=[self._local_moments[f"exp_avg_sq.{name}"] for name in parameters],
+            max_exp_avg_sqs=[],
+            state_steps=list(steps.unbind()),
             fused=True,
-            grad_scale=torch.tensor(shrink, device=device) if shrink > 1 else None,
+            grad_scale=torch.tensor(divisor, device=device) if divisor > 1 else None,
             amsgrad=False,
             beta1=self._config.betas[0],
             beta2=self._config.betas[1],
@@ -64,11 +68,18 @@ class ShardedAdamW:
         )
 
     def _norm(self, gradients: list[Tensor]) -> float:
-        if gradients and gradients[0].is_cuda:
-            norms = norms_in_one_launch(gradients)
-        else:  # row by row: the CPU's norm of one long vector is off in the third digit
-            norms = [torch.linalg.vector_norm(part, dim=-1, dtype=torch.float32).flatten() for part in gradients]
-        square = torch.hstack(norms).double().square().sum().cpu() if norms else torch.zeros((), dtype=torch.float64)
+        square = _sum_of_squares(gradients)
         if self._shard_group.size() > 1:
             dist.all_reduce(square, group=self._shard_group)
         return math.sqrt(square)
+
+
+def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
+    """In float64, on the host."""
+    if not tensors:
+        return torch.zeros((), dtype=torch.float64)
+    if tensors[0].is_cuda:
+        norms = norms_in_one_launch(tensors)
+    else:  # row by row: the CPU's norm of one long vector is off in the third digit
+        norms = [torch.linalg.vector_norm(tensor, dim=-1, dtype=torch.float32).flatten() for tensor in tensors]
+    return torch.hstack(norms).double().square().sum().cpu()

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from verl_like.batch import Batch
 from verl_like.dispatch import Output
 from verl_like.models.blocks import arrange_blocks, blocks_of
 from verl_like.models.packed_model import Head, PackedModel
-from verl_like.models.packing import Packed
+from verl_like.models.packing import pack
 from verl_like.models.source import ModelSource
 from verl_like.models.weights import load_weights
 from verl_like.parallel import fsdp
@@ -23,9 +23,22 @@ from verl_like.sharded.disk_progress import ticking_while_written
 from verl_like.sharded.micro_batches import filler, micro_batches
 
 
+class MicroBatch(NamedTuple):
+    batch: Batch
+    places: Tensor | None  # of its tokens in the whole batch; None for a filler
+    is_last: bool
+
+
+class ForwardPass(NamedTuple):
+    outputs: dict[str, Tensor]  # the head's, for each response token
+    work: dict[str, int]  # counts for the throughput metrics
+
+
 class ShardedModel:
     def __init__(self, rank: Rank, source: ModelSource, plan: ModelPlan, make_head: Callable[[Any], Head]) -> None:
-        self.rank, self.source, self.plan = rank, source, plan
+        self.rank = rank
+        self.source = source
+        self.plan = plan
         _download(source, rank)
         # Even the reference's weights ask for gradients, which they never get: so it shares the actor's compilation.
         self.model = source.trainable(getattr(torch, plan.master_dtype), getattr(torch, plan.dtype))
@@ -37,7 +50,7 @@ class ShardedModel:
         self.parameters: dict[str, Tensor] = dict(self.model.named_parameters())
         self.version = 0  # counts changes of the weights
         self.inference_limits = plan.inference
-        self._group = rank.neighbours(plan.sequence_parallel)
+        self._ulysses_group = rank.neighbours(plan.sequence_parallel)
         self._offload = Offload()
 
     def offload(self) -> None:
@@ -57,9 +70,12 @@ class ShardedModel:
         """The head's outputs of these `names`, for each token of `batch`. A pre-emption drops it, if it `may_stop`."""
         results = PassResults(batch)
         with self.gathered():
-            for micro_batch, places, _ in self.split(batch, self.inference_limits):
-                self.rank.tick_or_stop() if may_stop else self.rank.tick()
-                results.add(places, *self.forward(micro_batch))
+            for micro_batch in self.split(batch, self.inference_limits):
+                if may_stop:
+                    self.rank.tick_or_stop()
+                else:
+                    self.rank.tick()
+                results.add(micro_batch, self.forward(micro_batch.batch))
         return Output(results.tokens(*names), results.work, {})
 
     @contextmanager
@@ -71,29 +87,33 @@ class ShardedModel:
         finally:
             fsdp.reshard(self.root)
 
-    def split(self, batch: Batch, limits: Limits) -> Iterator[tuple[Batch, Tensor | None, bool]]:
-        """Each micro-batch, its tokens' places in `batch` (None for a filler), and whether it is the last.
-
-        Every rank gets equally many, and at least one.
-        """
-        own = micro_batches(batch, limits.tokens * self.plan.sequence_parallel, limits.samples, self.plan.key_cost)
-        count = self.rank.largest(max(len(own), 1))
+    def split(self, batch: Batch, limits: Limits) -> Iterator[MicroBatch]:
+        """Every rank gets equally many micro-batches, and at least one. Fillers make up the difference."""
+        max_tokens = limits.tokens * self.plan.sequence_parallel
+        selections = micro_batches(batch, max_tokens, limits.samples, self.plan.key_cost)
+        count = self.rank.largest(max(len(selections), 1))
         for index in range(count):
-            if index < len(own):
-                yield batch.select(own[index]), batch.token_indices(own[index]), index == count - 1
+            is_last = index == count - 1
+            if index < len(selections):
+                samples = selections[index]
+                yield MicroBatch(batch.select(samples), batch.token_indices(samples), is_last)
             else:
-                yield filler(batch), None, index == count - 1
+                yield MicroBatch(filler(batch), None, is_last)
 
-    def forward(self, micro_batch: Batch) -> tuple[dict[str, Tensor], dict[str, int]]:
-        """The head's outputs, and the amount of work that they took."""
-        packed = Packed(micro_batch, self.rank.device, self._group, self._vision)
-        work = {"tokens": packed.length, "attended_pairs": packed.segments.attended_pairs}
-        return self.root(packed), work | {"scored": int(micro_batch.mask.sum())}
+    def forward(self, batch: Batch) -> ForwardPass:
+        packed = pack(batch, self.rank.device, self._ulysses_group, self._vision)
+        work = {
+            "tokens": packed.length,
+            "attended_pairs": packed.segments.attended_pairs,
+            "scored": int(batch.mask.sum()),
+        }
+        return ForwardPass(self.root(packed), work)
 
 
 def _download(source: ModelSource, rank: Rank) -> None:
     """A node other than the driver's may lack a model of the hub. Bytes that arrive count as progress."""
-    if (cache := source.hub_cache()) is not None:
+    cache = source.hub_cache()
+    if cache is not None:
         with ticking_while_written(cache, rank.tick):
             source.weight_files()
 
@@ -106,10 +126,12 @@ class PassResults:
         self._parts: list[tuple[Tensor, dict[str, Tensor]]] = []
         self._work = Counter(tokens=0, attended_pairs=0, scored=0)
 
-    def add(self, places: Tensor | None, outputs: dict[str, Tensor], work: dict[str, int]) -> None:
-        if places is not None:
-            self._parts.append((places, {name: output.detach() for name, output in outputs.items()}))
-            self._work.update(work)
+    def add(self, micro_batch: MicroBatch, forward: ForwardPass) -> None:
+        if micro_batch.places is None:
+            return
+        outputs = {name: output.detach() for name, output in forward.outputs.items()}
+        self._parts.append((micro_batch.places, outputs))
+        self._work.update(forward.work)
 
     @property
     def work(self) -> dict[str, float]:
