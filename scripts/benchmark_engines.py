@@ -13,7 +13,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,8 +29,19 @@ from verl_like.rollout.engine import Completion, Engine, Request, Sampling
 from verl_like.rollout.native import NativeEngine
 from verl_like.rollout.vllm.engine import VllmEngine
 
-# Prompts, responses to each, prompt tokens and response tokens.
-WORKLOADS = {"few": (2, 8, 100, 256), "many": (32, 8, 100, 128), "long prompts": (32, 8, 1920, 16)}
+
+class Workload(NamedTuple):
+    prompts: int
+    responses: int  # to each prompt
+    prompt_tokens: int
+    response_tokens: int
+
+
+WORKLOADS = {
+    "few": Workload(2, 8, 100, 256),
+    "many": Workload(32, 8, 100, 128),
+    "long prompts": Workload(32, 8, 1920, 16),
+}
 SIZES = {"max_length": 2048, "prefill_tokens": 16384, "cache_tokens": 110_000, "cache_bytes": 6 * GIB}
 PLANS = [
     EnginePlan(name, "bfloat16", graphs=True, quantization=quantization, **SIZES)
@@ -46,12 +57,15 @@ def timed(work: Callable[..., object], *arguments: Any) -> float:
     return time.monotonic() - before
 
 
-def generate(engine: Engine, sizes: tuple[int, ...], log_probs: bool) -> list[tuple[Request, Completion]]:
+def generate(engine: Engine, work: Workload, log_probs: bool) -> list[tuple[Request, Completion]]:
     """New prompts at each call, so that none is in the cache."""
-    count, responses, length, tokens = sizes
-    prompts = np.random.default_rng(next(SEEDS)).integers(VOCABULARY, size=(count, length), dtype=np.int32)
+    generator = np.random.default_rng(next(SEEDS))
+    prompts = generator.integers(VOCABULARY, size=(work.prompts, work.prompt_tokens), dtype=np.int32)
     sampling = Sampling(ignore_eos=True)
-    requests = [Request(i, prompts[i // responses], tokens, sampling, i, log_probs) for i in range(count * responses)]
+    requests = []
+    for index in range(work.prompts * work.responses):
+        prompt = prompts[index // work.responses]
+        requests.append(Request(index, prompt, work.response_tokens, sampling, index, log_probs))
     engine.add(requests)
     ended = []
     while engine.busy:
@@ -61,10 +75,13 @@ def generate(engine: Engine, sizes: tuple[int, ...], log_probs: bool) -> list[tu
 
 @torch.no_grad()
 def log_prob_gap(engine: Engine, model: Any) -> float:
-    requests, ended = zip(*generate(engine, (8, 1, 100, 64), True), strict=True)
-    batch = Batch.from_lists([r.prompt_ids for r in requests], range(len(ended)), [c.token_ids for c in ended])
+    pairs = generate(engine, Workload(8, 1, 100, 64), log_probs=True)
+    prompts = [request.prompt_ids for request, _ in pairs]
+    responses = [completion.token_ids for _, completion in pairs]
+    batch = Batch.from_lists(prompts, range(len(pairs)), responses)
     expected = plain_outputs(model, batch, VOCABULARY)["log_probs"].numpy()
-    return float(np.abs(np.concatenate([c.log_probs for c in ended]) - expected).mean())
+    sampled = np.concatenate([completion.log_probs for _, completion in pairs])
+    return float(np.abs(sampled - expected).mean())
 
 
 def start(rank: Rank, model: Any, plan: EnginePlan) -> Engine:
@@ -78,12 +95,12 @@ def start(rank: Rank, model: Any, plan: EnginePlan) -> Engine:
 
 def measure(engine: Engine, model: Any, plan: EnginePlan) -> dict[str, float]:
     """Each time is the shorter of two, because kernels are compiled on their first use."""
-    found = {"sync": min(timed(engine.load_weights, model.named_parameters()) for _ in range(2))}
-    for name, sizes in WORKLOADS.items():
-        found[name] = min(timed(generate, engine, sizes, True) for _ in range(2))
+    results = {"sync": min(timed(engine.load_weights, model.named_parameters()) for _ in range(2))}
+    for name, work in WORKLOADS.items():
+        results[name] = min(timed(generate, engine, work, True) for _ in range(2))
         if plan.name == "vllm" and not plan.quantization:  # only 8 bits need them, for importance sampling
-            found[f"{name}, no log-probs"] = min(timed(generate, engine, sizes, False) for _ in range(2))
-    return found | {"gap": log_prob_gap(engine, model)}
+            results[f"{name}, no log-probs"] = min(timed(generate, engine, work, False) for _ in range(2))
+    return results | {"gap": log_prob_gap(engine, model)}
 
 
 def main() -> None:
@@ -98,8 +115,10 @@ def main() -> None:
         model = random_model(shape)
         for plan in PLANS:
             engine = start(rank, model, plan)
-            first, found = first or engine, measure(engine, model, plan)
-            figures = (f"| {name} {value:.3g}" for name, value in found.items())
+            if first is None:
+                first = engine
+            results = measure(engine, model, plan)
+            figures = (f"| {name} {value:.3g}" for name, value in results.items())
             print(shape, plan.name, plan.quantization or plan.dtype, *figures, flush=True)
             del engine
             gc.unfreeze()

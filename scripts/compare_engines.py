@@ -13,7 +13,9 @@ import sys
 from pathlib import Path
 
 FOLDER = Path("outputs/engines").resolve()
-DIGITS, TEACHER_ERRORS, SUPERVISED_STEPS = 6, 0.25, 300
+DIGITS = 6
+TEACHER_ERRORS = 0.25
+SUPERVISED_STEPS = 300
 A = "actor_rollout_ref"
 
 
@@ -26,25 +28,36 @@ def problem(draw: random.Random) -> tuple[str, str]:
     return digits + "=", digits[::-1]
 
 
+def demonstration(draw: random.Random) -> str:
+    """A prompt with the teacher's answer."""
+    text, answer = problem(draw)
+    for digit in answer:
+        if draw.random() < TEACHER_ERRORS:
+            text += draw.choice(string.digits)
+        else:
+            text += digit
+    return text
+
+
 def prepare() -> None:
     import torch
     from transformers import Qwen2Config, Qwen2ForCausalLM
 
     from verl_like.commands.synthetic import END, write_prompts, write_tokenizer
 
-    draw, device = random.Random(0), "cuda" if torch.cuda.is_available() else "cpu"
+    draw = random.Random(0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = write_tokenizer(FOLDER / "model", [])
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
     model = Qwen2ForCausalLM(Qwen2Config(**sizes, num_hidden_layers=2, vocab_size=384, eos_token_id=0)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
     for _ in range(SUPERVISED_STEPS):
-        texts = [
-            prompt + "".join(draw.choice(string.digits) if draw.random() < TEACHER_ERRORS else d for d in answer) + END
-            for prompt, answer in (problem(draw) for _ in range(64))
-        ]
+        texts = [demonstration(draw) + END for _ in range(64)]
         ids = tokenizer(texts, return_tensors="pt").input_ids.to(device)
-        model(ids, labels=ids.masked_fill(torch.arange(ids.shape[1], device=device) <= DIGITS, -100)).loss.backward()
+        labels = ids.clone()
+        labels[:, : DIGITS + 1] = -100  # the prompt is not trained
+        model(ids, labels=labels).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(FOLDER / "model")

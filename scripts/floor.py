@@ -40,9 +40,12 @@ def _decoding(shape: ModelShape, lengths: np.ndarray, prompt_tokens: int, rates:
     """Each position reads the weights once or is bound by FLOPs, and reads the cache, each group's prompt once."""
     positions = np.arange(lengths.max())
     running = lengths[:, :, None] > positions
-    rows, groups = running.sum((0, 1)), running.any(1).sum(0)
+    rows = running.sum((0, 1))
+    groups = running.any(1).sum(0)
     weights = shape.active_parameters + shape.vocabulary * shape.hidden
-    products = np.maximum(weights * BYTES / rates.bytes, 2 * weights * rows / rates.flops)
+    reading_weights = weights * BYTES / rates.bytes
+    multiplying = 2 * weights * rows / rates.flops
+    products = np.maximum(reading_weights, multiplying)
     cached_tokens = groups * prompt_tokens + rows * positions
     cache_bytes = cached_tokens * 2 * shape.layers * shape.kv_heads * shape.head_dim * BYTES
     return float((products + cache_bytes / rates.bytes).sum())

@@ -2,7 +2,7 @@
 
     python scripts/measure_lora_merge.py [--model NAME] [--steps N] [--lr LR ...]
 
-It trains adapters by the policy gradient on half of a set of sampled responses, and measures on the other half.
+It trains adapters by the policy gradient on a third of a set of sampled responses, and measures on the rest.
 """
 
 import argparse
@@ -29,7 +29,7 @@ class WideProducts(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if function is not F.linear:
-            return function(*arguments, **keywords or {})
+            return function(*arguments, **(keywords or {}))
         wide = [None if tensor is None else tensor.float() for tensor in arguments]
         return F.linear(*wide).to(arguments[0].dtype)
 
@@ -103,10 +103,11 @@ def report(base: Any, adapted: Any, ids: Tensor, before: Tensor) -> None:
     print(f"  effect {rms(effect):.4f}; error of the unmerged adapter in bfloat16 {unmerged:.4f}")
     for name, dtype in (("nearest", torch.float32), ("stochastic", torch.bfloat16)):
         model = merge(base, adapted, dtype)
-        found = log_probs(model, ids)
-        slope = float(((found - before) * effect).sum() / effect.square().sum())
+        merged_log_probs = log_probs(model, ids)
+        slope = float(((merged_log_probs - before) * effect).sum() / effect.square().sum())
         total = rms(log_probs(in_bfloat16(model), ids) - exact)
-        print(f"  {name}: slope {slope:.2f}, error {rms(found - exact):.4f}, error in bfloat16 {total:.4f}")
+        error = rms(merged_log_probs - exact)
+        print(f"  {name}: slope {slope:.2f}, error {error:.4f}, error in bfloat16 {total:.4f}")
 
 
 def main() -> None:
@@ -120,10 +121,12 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     base = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     ids = sample(base, tokenizer)
-    trained, held_out = ids[:TRAINED], ids[TRAINED:]
+    trained = ids[:TRAINED]
+    held_out = ids[TRAINED:]
     with torch.no_grad():
         before = log_probs(base, held_out)
-        print(f"error of the base model in bfloat16 {rms(log_probs(in_bfloat16(base), held_out) - before):.4f}")
+        base_error = rms(log_probs(in_bfloat16(base), held_out) - before)
+    print(f"error of the base model in bfloat16 {base_error:.4f}")
     for lr in options.lr:
         print(f"lr {lr:g}, {options.steps} steps")
         adapted = train(base, trained, advantages_of(trained, tokenizer), lr, options.steps)

@@ -29,7 +29,9 @@ def choices(annotation: Any) -> list[Any]:
 
 
 def code(value: Any) -> str:
-    return f"`{value if isinstance(value, str) and value else json.dumps(value)}`"
+    if isinstance(value, str) and value:
+        return f"`{value}`"
+    return f"`{json.dumps(value)}`"
 
 
 def table(*header: str) -> str:
@@ -37,20 +39,27 @@ def table(*header: str) -> str:
 
 
 def section_of(key: str) -> str:
-    return ".".join(key.split(".")[: 2 if key.startswith("actor_rollout_ref") else 1])
+    depth = 2 if key.startswith("actor_rollout_ref") else 1
+    return ".".join(key.split(".")[:depth])
 
 
 def row(name: str, field: Any) -> str:
     allowed = ", ".join(map(code, choices(field.annotation)))
-    meaning = " ".join((field.description or "").split()) + (f" Values: {allowed}." if allowed else "")
+    meaning = " ".join((field.description or "").split())
+    if allowed:
+        meaning += f" Values: {allowed}."
     return f"| `{name}` | {code(field.default)} | {meaning} |"
 
 
 def other_keys(level: str, spellings: dict[str, str], rules: tuple[Rule, ...]) -> Iterator[str]:
     yield f"\n{level} Other spellings\n\n{table('key', 'same as')}"
-    yield from (f"| `{old}` | {new if ' ' in new else code(new)} |" for old, new in spellings.items())
+    for old, new in spellings.items():
+        is_explanation = " " in new
+        yield f"| `{old}` | {new if is_explanation else code(new)} |"
     yield f"\n{level} Keys without effect\n\n{table('keys', 'reason')}"
-    yield from (f"| `{rule.keys}` | {rule.reason} |" for rule in rules if rule.harmless is None)
+    for rule in rules:
+        if rule.harmless is None:
+            yield f"| `{rule.keys}` | {rule.reason} |"
     yield f"\n{level} Refused keys\n\n{table('keys', 'reason', 'accepted, without effect')}"
     for rule in rules:
         if rule.harmless is not None:
@@ -59,24 +68,31 @@ def other_keys(level: str, spellings: dict[str, str], rules: tuple[Rule, ...]) -
 
 def lines() -> Iterator[str]:
     yield INTRODUCTION
+    yield from reinforcement_learning()
+    yield from fine_tuning()
+
+
+def reinforcement_learning() -> Iterator[str]:
     for section, keys in groupby(fields(), section_of):
         yield f"\n## {section}\n\n{table('key', 'default', 'meaning')}"
-        yield from (row(key.removeprefix(section + "."), fields()[key]) for key in keys)
+        for key in keys:
+            yield row(key.removeprefix(section + "."), fields()[key])
     rules = (*verl_keys.WITHOUT_EFFECT, *verl_keys.REFUSED)
     yield from other_keys("##", verl_keys.SPELLINGS | verl_keys.TRANSLATIONS, rules)
 
+
+def fine_tuning() -> Iterator[str]:
     yield f"\n{SFT}\n\n{table('key', 'default', 'meaning')}"
     for key, field in fields(sft.SftConfig).items():
         if key not in fields() or fields()[key].description != field.description:
             yield row(key, field)
     yield f"\n### Other defaults\n\n{table('key', 'default')}"
-    yield from (f"| `{key}` | {code(value)} |" for key, value in sft.DEFAULTS.items())
-    yield from (
-        f"| `{key}` | {code(value)}, with `model.partial_pretrain` |" for key, value in sft.OLD_DEFAULTS.items()
-    )
-    yield from other_keys(
-        "###", sft.SPELLINGS | {"data.multiturn.enable": "`data.layout`: chats, or else pairs"}, sft.RULES
-    )
+    for key, value in sft.DEFAULTS.items():
+        yield f"| `{key}` | {code(value)} |"
+    for key, value in sft.OLD_DEFAULTS.items():
+        yield f"| `{key}` | {code(value)}, with `model.partial_pretrain` |"
+    spellings = sft.SPELLINGS | {"data.multiturn.enable": "`data.layout`: chats, or else pairs"}
+    yield from other_keys("###", spellings, sft.RULES)
 
 
 if __name__ == "__main__":
