@@ -5,6 +5,7 @@ import pytest
 from verl_like.config import load_config
 from verl_like.config.keys import expand
 from verl_like.errors import InputError
+from verl_like.planning.describe import describe
 from verl_like.planning.plan import GIB, Hardware, ModelShape
 from verl_like.planning.planner import make_plan
 
@@ -43,6 +44,15 @@ def plan(model, gib=80, gpus=1, response=1024, host=2048, **changes):
     hardware = Hardware("cuda", "H100", max(1, gpus // 8), min(gpus, 8), gib * GIB, host * GIB, True, True)
     config = load_config({expand(key)[0]: value for key, value in settings.items()})
     return make_plan(config, hardware, {"actor": SHAPES[model]}, 512 + response)
+
+
+def separate(nodes=1, per_node=None, tensor_parallel=1):
+    return {
+        "trainer.v1.trainer_mode": "separate_async",
+        "A.rollout.nnodes": nodes,
+        "A.rollout.n_gpus_per_node": per_node,
+        "A.rollout.tensor_model_parallel_size": tensor_parallel,
+    }
 
 
 def test_with_room_nothing_is_recomputed_offloaded_or_put_to_sleep():
@@ -113,3 +123,83 @@ def test_a_costly_setting_is_obeyed_and_gets_one_line(key, value):
     assert len([note for note in planned.notes if note.startswith("Slow")]) == 1
     free = plan("1.5B", 140)
     assert (planned.models, planned.engine) != (free.models, free.engine)
+
+
+@pytest.mark.parametrize("gib", [80, 140, 180])
+@pytest.mark.parametrize(
+    ("model", "gpus", "engine_nodes", "tensor_parallel"), [("7B", 8, 1, 1), ("32B", 16, 6, 2), ("72B", 64, 64, 4)]
+)
+def test_an_engine_in_its_own_pool_fills_its_devices_and_leaves_the_trainer_alone(
+    model, gpus, engine_nodes, tensor_parallel, gib
+):
+    large_batch = {"data.train_batch_size": 2048}
+    planned = plan(model, gib, gpus, 16384, **large_batch, **separate(engine_nodes, 8, tensor_parallel))
+    shape = SHAPES[model]
+    engine = planned.engine
+    assert planned.hardware.ranks == gpus
+    assert planned.engine_ranks == 8 * engine_nodes
+    assert engine.tensor_parallel == tensor_parallel
+    assert not engine.sleep
+    weights_and_cache = 2 * shape.parameters / tensor_parallel + engine.cache_bytes
+    assert 0.8 * gib * GIB < weights_and_cache < 0.95 * gib * GIB
+
+    config = load_config({"actor_rollout_ref.model.path": model, "algorithm.adv_estimator": "grpo"})
+    without_an_engine = make_plan(config, planned.hardware, {"actor": shape}, 512 + 16384, generates=False)
+    assert planned.models == without_an_engine.models
+    assert planned.models["actor"].shard_size == gpus
+
+
+def test_tensor_parallelism_divides_the_pool_that_generates():
+    planned = plan("7B", gpus=2, **separate(per_node=8, tensor_parallel=4))
+    assert planned.engine.tensor_parallel == 4
+    planned = plan("7B", gpus=8, **separate(per_node=2, tensor_parallel=4))
+    assert planned.engine.tensor_parallel == 2
+    assert "tensor_model_parallel_size=4 does not divide 2 device(s); using 2." in planned.notes[0]
+
+
+def test_the_printed_plan_shows_both_pools():
+    text = "\n".join(
+        describe(plan("7B", gpus=4, **separate(3, tensor_parallel=2), **{"A.rollout.free_cache_engine": True}))
+    )
+    assert "1 node(s) x 4 H100 (80.0 GiB each) to train, and 3 node(s) x 4 H100 (80.0 GiB each) to generate" in text
+    assert "as 6 engine(s)" in text
+    assert "on devices of its own" in text
+    assert "No effect: actor_rollout_ref.rollout.free_cache_engine" in text
+
+
+def test_an_engine_that_does_not_fit_its_own_pool_is_refused():
+    with pytest.raises(InputError, match=r"generation needs 1\d\d\.\d GiB.*tensor_model_parallel_size.*rollout.nnodes"):
+        plan("72B", gpus=64, **separate())
+
+
+def test_two_pools_on_a_cpu_share_the_memory_of_one_machine():
+    settings = {"A.model.path": "1.5B", "algorithm.adv_estimator": "grpo"} | separate(per_node=3)
+    config = load_config({expand(key)[0]: value for key, value in settings.items()})
+    hardware = Hardware("cpu", "CPU", 1, 1, 256 * GIB, 256 * GIB, False, False)
+    planned = make_plan(config, hardware, {"actor": SHAPES["1.5B"]}, 1024)
+    assert planned.hardware.device_bytes + 3 * planned.engine_pool.device_bytes <= 256 * GIB
+
+
+@pytest.mark.parametrize("mode", [{}, {"trainer.v1.trainer_mode": "colocate_async"}, separate()])
+@pytest.mark.parametrize(("model", "gib", "response"), [("1.5B", 24, 256), ("1.5B", 140, 1024), ("7B", 80, 16384)])
+def test_the_responses_in_flight_fit_the_rows_and_the_cache_and_fill_one_of_them(mode, model, gib, response):
+    planned = plan(model, gib, 8, response, **{"data.train_batch_size": 256}, **mode)
+    engine = planned.engine
+    assert planned.engine_ranks == 8
+    assert engine.responses_in_flight <= engine.max_requests
+    tokens = engine.responses_in_flight * (512 / 8 + response / 2)  # eight responses share a prompt
+    assert tokens <= engine.cache_tokens
+    assert engine.responses_in_flight == engine.max_requests or tokens > 0.7 * engine.cache_tokens
+
+
+def test_an_asynchronous_engine_gets_rows_for_as_many_steps_as_may_overlap():
+    asynchronous = {"trainer.v1.trainer_mode": "colocate_async"}
+    assert plan("1.5B", 140).engine.responses_in_flight == 256
+    bounded = plan("1.5B", 140, **asynchronous, **{"trainer.v1.sampler.max_off_policy_threshold": 4})
+    assert bounded.engine.responses_in_flight == 4 * 256
+    warmed = plan("1.5B", 140, **asynchronous, **{"trainer.v1.colocate_async.num_warmup_batches": 0.5})
+    assert warmed.engine.responses_in_flight == 384
+    unbounded = plan("1.5B", 140, **asynchronous, **{"trainer.v1.sampler.max_off_policy_threshold": None})
+    assert unbounded.engine.responses_in_flight == 2048
+    limited = plan("1.5B", 140, **asynchronous, **{"A.rollout.max_num_seqs": 10})
+    assert limited.engine.responses_in_flight == 10
