@@ -28,13 +28,9 @@ def check_installed(config: TrainerConfig) -> None:
 
 
 class Trackers(Tracker):
-    def __init__(self, *earlier_form: Any) -> None:
+    def __init__(self) -> None:
         self._trackers: dict[str, Tracker] = {}
         self._have_failed: set[str] = set()
-        if earlier_form:
-            trainer, run_id, _, steps = earlier_form
-            config = Config.model_construct(trainer=trainer)
-            self._trackers = self.start(config, Path(trainer.folder).expanduser(), run_id, *steps)._trackers
 
     @classmethod
     def start(cls, config: Config, folder: Path, run_id: str, first_step: int, total_steps: int) -> Self:
