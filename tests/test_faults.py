@@ -30,13 +30,13 @@ def test_faults_name_the_role_the_rank_the_step_and_the_stuck_ranks(cluster):
             WorkerError, match=r"(?s)Rank 1 raised in inside.run \(step 7\).*a planted fault.*Rank 0: .*barrier"
         ):
             inside(ranks, raises_on_rank_one)
-        calls = [host.call.remote("inside", "run", True, (lambda rank: None,), {}) for host in ranks.hosts]
+        calls = [host.call.remote("inside", "run", (lambda rank: None,), {}) for host in ranks.hosts]
         with pytest.raises(
             WorkerError, match=r"(?s)Stalled in inside.run \(step 7\).* 3 s.*Rank 0: .*raises_on_rank_one"
         ):
             ranks.gather(calls, "inside.run")
         os.kill(pids[1], signal.SIGKILL)
-        calls = [host.call.remote("inside", "run", True, (lambda rank: None,), {}) for host in ranks.hosts]
+        calls = [host.call.remote("inside", "run", (lambda rank: None,), {}) for host in ranks.hosts]
         with pytest.raises(WorkerError, match=r"Rank 1 died in inside.run \(step 7\)"):
             ranks.gather(calls, "inside.run")
 

@@ -1,5 +1,7 @@
 """Several ranks over NCCL against one rank. With fewer than four GPUs, the ranks share them: see conftest.py."""
 
+from dataclasses import replace
+
 import pytest
 
 from support.features import REWARD, settings_for
@@ -7,7 +9,7 @@ from support.runs import column, toy_settings, train
 from verl_like.commands import self_check
 from verl_like.config.load import load_part
 from verl_like.controller import ResourcePool
-from verl_like.sampling.sampler import Sampler
+from verl_like.sampling.sync_batches import SyncBatches
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
@@ -55,14 +57,16 @@ def assert_same_norms(found, expected, tolerance):
 @pytest.fixture
 def same_samples(monkeypatch):
     """A step that an earlier run of the test has sampled gets those samples again."""
-    sample, by_step = Sampler.sample, {}
+    take = SyncBatches.take
+    by_step = {}
 
-    def sample_once(sampler, data, rows, step, *arguments):
-        if step not in by_step:
-            by_step[step] = sample(sampler, data, rows, step, *arguments)
-        return by_step[step]
+    def take_once(batches, progress, timed):
+        if progress.step not in by_step:
+            by_step[progress.step] = take(batches, progress, timed)
+        taken = by_step[progress.step]
+        return replace(taken, metrics=dict(taken.metrics))
 
-    monkeypatch.setattr(Sampler, "sample", sample_once)
+    monkeypatch.setattr(SyncBatches, "take", take_once)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -34,7 +34,7 @@ def seen(rank):
 with connect({"num_gpus": 2}), ResourcePool("cuda", 1, 2) as pool:
     pool.gather([host.__ray_call__.remote(pretend) for host in pool.hosts], "pretending", starts=True)
     in_order = inside(pool, seen)
-    aside = pool.gather([host.call_aside.remote("inside", "run", True, (seen,), {}) for host in pool.hosts], "aside")
+    aside = pool.gather([host.call_aside.remote("inside", "run", (seen,), {}) for host in pool.hosts], "aside")
     print("seen", json.dumps([in_order, aside]))
 """
 

@@ -115,3 +115,13 @@ def tiny(family="qwen2", seed=0, **changes):
 
 def source(family="qwen2", **changes):
     return ModelSource(str(tiny(family, **changes)))
+
+
+@cache
+def tiny_judge():
+    """A reward model."""
+    folder = new_folder("judge")
+    torch.manual_seed(0)
+    transformers.AutoModelForSequenceClassification.from_pretrained(tiny("llama"), num_labels=1).save_pretrained(folder)
+    write_tokenizer(folder)
+    return folder

@@ -5,11 +5,14 @@ import torch
 from support.models import EOS, STOP, VOCABULARY
 from verl_like.config.roles import RolloutConfig
 from verl_like.controller import WorkerGroup
+from verl_like.controller.engines import EngineGroup
 from verl_like.dispatch import worker_method
 from verl_like.models.source import ModelSource
 from verl_like.models.weights import load_weights, whole_weights
 from verl_like.parallel.offload import local
 from verl_like.planning.plan import EnginePlan, ModelPlan
+from verl_like.rollout.messages import Instruction
+from verl_like.sampling.balancer import Balancer
 from verl_like.workers.base import Worker
 from verl_like.workers.probe import GradientProbe
 from verl_like.workers.rollout import RolloutWorker
@@ -44,6 +47,25 @@ class OpenActor(GradientProbe):
         self.model.version += 1
 
 
+class Rollout(EngineGroup):
+    """The engines without the service around them."""
+
+    def sync(self):
+        self.call_all(RolloutWorker.sync)
+
+    def generate(self, requests):
+        self.sync()
+        self.serve(0)
+        for engine, own in Balancer().deal(requests, self.engines).items():
+            self.instruct(engine, Instruction(add=own))
+        left = len(requests)
+        while left:
+            for _, report in self.reports(1, has_work=True):
+                left -= len(report.drawn)
+                yield [drawn.completion for drawn in report.drawn]
+        self.pause()
+
+
 def start_actor(pool, folder, config=FULL_LOSS, temperature=1.0, **plan):
     plan = ModelPlan(**{"shard_size": pool.size} | plan)
     return WorkerGroup(pool, "actor", OpenActor, ModelSource(str(folder)), plan, config, VOCABULARY, temperature)
@@ -51,7 +73,7 @@ def start_actor(pool, folder, config=FULL_LOSS, temperature=1.0, **plan):
 
 def start_rollout(pool, **plan):
     plan = EnginePlan(**{"max_length": 512, "cache_bytes": 2**25, "prefill_tokens": 512} | plan)
-    return WorkerGroup(pool, "rollout", RolloutWorker, plan, RolloutConfig(), VOCABULARY, (EOS, STOP))
+    return Rollout(pool, RolloutWorker, plan, RolloutConfig(), VOCABULARY, (EOS, STOP))
 
 
 def inside(pool, function):

@@ -5,27 +5,41 @@ import contextlib
 import itertools
 import queue
 import threading
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError, wait
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from verl_like.agents.episode import Episode, Task
 from verl_like.agents.registry import Agents
 from verl_like.agents.session import Session
 from verl_like.rollout.engine import Completion, Request
+from verl_like.rollout.messages import Drawn, VersionSpan, merged
 
-IDLE_SECONDS = 0.05
+FIRST_TURN_SECONDS = 5.0
+
+
+@dataclass
+class Turn:
+    """One request of an episode to the engine."""
+
+    task_id: int
+    request: Request
+    answer: Future[Completion]
+    drawn: Drawn | None = None  # before a pause
 
 
 class EpisodeRunner:
     def __init__(self, agents: Agents, max_length: int) -> None:
-        self._agents, self._max_length = agents, max_length
+        self._agents = agents
+        self._max_length = max_length
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        self._ids = itertools.count()
-        self._events: queue.SimpleQueue[tuple[Request, Future[Completion]] | Future[Episode]] = queue.SimpleQueue()
-        self._episodes: set[Future[Episode]] = set()
-        self._waiting: dict[int, Future[Completion]] = {}
+        self._turn_ids = itertools.count()
+        self._events: queue.SimpleQueue[Turn | int] = queue.SimpleQueue()  # a new turn, or the id of an ended task
+        self._episodes: dict[int, Future[Episode]] = {}
+        self._turns: dict[int, Turn] = {}  # those that the engine has
+        self._versions: dict[int, list[VersionSpan]] = defaultdict(list)  # by task
 
     @property
     def busy(self) -> bool:
@@ -38,40 +52,71 @@ class EpisodeRunner:
 
     def start(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
-            session = Session(self._agents.toolbox, task, self._max_length, self._complete)
-            episode = asyncio.run_coroutine_threadsafe(session.run(self._agents.loop), self._loop)
-            self._episodes.add(episode)
-            episode.add_done_callback(self._events.put)
+            self._start(task)
         # The first turns reach the engine together, so that a group can share its prompt.
-        wait([asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop)], 5)
+        wait([asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop)], FIRST_TURN_SECONDS)
 
-    def exchange(self, completions: Sequence[Completion], idle: bool) -> tuple[list[Request], list[Episode]]:
-        """New requests, and the episodes that have ended. If the engine is `idle`, this waits a moment for any."""
+    def answer(self, completions: Sequence[Completion], version: int) -> None:
+        """Hand each episode its turn's completion. A paused turn is asked for again, and its episode never knows."""
         for completion in completions:
+            turn = self._turns.pop(completion.id, None)
+            if turn is None:  # its episode was cancelled
+                continue
+            turn.drawn = Drawn.by(version, completion).after(turn.drawn)
+            if turn.drawn.is_paused:
+                self._events.put(turn)
+                continue
+            self._versions[turn.task_id] += turn.drawn.versions
             with contextlib.suppress(InvalidStateError):  # its loop no longer waits for it
-                self._waiting.pop(completion.id).set_result(completion)
-        requests, ended = [], []
-        with contextlib.suppress(queue.Empty):
-            while True:
-                event = self._events.get(timeout=IDLE_SECONDS * idle)
-                idle = False
-                if not isinstance(event, tuple):
-                    if event in self._episodes:
-                        self._episodes.remove(event)
-                        ended.append(event.result())
-                elif not event[1].cancelled():
-                    requests.append(event[0])
-                    self._waiting[event[0].id] = event[1]
+                turn.answer.set_result(turn.drawn.completion)
+
+    def news(self, seconds: float) -> tuple[list[Request], list[Drawn]]:
+        """New requests, and the episodes that have ended. Waits up to `seconds` for any."""
+        requests = []
+        ended = []
+        for event in self._take_events(seconds):
+            if not isinstance(event, Turn):
+                if event in self._episodes:
+                    ended.append(self._with_versions(self._episodes.pop(event).result()))
+            elif event.task_id in self._episodes and not event.answer.cancelled():
+                self._turns[event.request.id] = event
+                requests.append(event.drawn.resuming(event.request) if event.drawn else event.request)
         return requests, ended
 
-    def cancel(self) -> None:
-        """Drop the episodes that still run. Their tools are cancelled, and released."""
-        for episode in self._episodes:
-            episode.cancel()
-        self._episodes.clear()
-        self._waiting.clear()
+    def cancel(self, task_ids: Collection[int]) -> list[int]:
+        """Drop these episodes. Their tools are cancelled, and released. Returns their requests in the engine."""
+        for task_id in self._episodes.keys() & task_ids:
+            self._episodes.pop(task_id).cancel()
+            self._versions.pop(task_id, None)
+        orphans = [turn_id for turn_id, turn in self._turns.items() if turn.task_id not in self._episodes]
+        for turn_id in orphans:
+            del self._turns[turn_id]
+        return orphans
+
+    def close(self) -> None:
+        self.cancel(list(self._episodes))
+
+    def _start(self, task: Task) -> None:
+        session = Session(self._agents.toolbox, task, self._max_length, self._complete)
+        episode = asyncio.run_coroutine_threadsafe(session.run(self._agents.loop), self._loop)
+        self._episodes[task.id] = episode
+        episode.add_done_callback(lambda _: self._events.put(task.id))
+
+    def _take_events(self, seconds: float) -> Iterator[Turn | int]:
+        with contextlib.suppress(queue.Empty):
+            yield self._events.get(timeout=seconds)
+            while True:
+                yield self._events.get_nowait()
+
+    def _with_versions(self, episode: Episode) -> Drawn:
+        """If the loop did not return just the tokens that it drew, they all count as of the oldest version."""
+        spans = merged(self._versions.pop(episode.id, ()))
+        sampled = int(episode.mask.sum())
+        if spans and sum(span.tokens for span in spans) != sampled:
+            spans = merged([VersionSpan(min(span.version for span in spans), sampled)])
+        return Drawn(episode, spans)
 
     async def _complete(self, request: Request) -> Completion:
-        answer: Future[Completion] = Future()
-        self._events.put((replace(request, id=next(self._ids)), answer))
-        return await asyncio.wrap_future(answer)
+        turn = Turn(request.id, replace(request, id=next(self._turn_ids)), Future())
+        self._events.put(turn)
+        return await asyncio.wrap_future(turn.answer)

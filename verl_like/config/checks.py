@@ -148,7 +148,10 @@ def _warnings(config: Config) -> Iterator[str]:
     if config.data.gen_batch_size not in (None, config.prompts_per_round):
         yield "No effect: data.gen_batch_size, without algorithm.filter_groups.enable=true."
     if algorithm.rollout_correction.on and (rollout.top_k > 0 or rollout.top_p < 1 or rollout.min_p > 0):
-        yield "Rollout correction compares the engine's log-probs after top-k, top-p and min-p with the trainer's without."
+        yield (
+            "Rollout correction compares the engine's log-probs after top-k, top-p and min-p with the trainer's "
+            "without."
+        )
     if config.trainer.v1.is_async and not algorithm.rollout_correction.on:
         yield "Tokens of older weights are trained without a correction: algorithm.rollout_correction.rollout_is=null."
     masters = {f"{A}.actor.fsdp_config": config.actor.fsdp_config, "critic.fsdp": config.critic.fsdp}

@@ -3,40 +3,84 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from verl_like.controller.pool import ResourcePool
+from verl_like.controller.watchdog import Call
 from verl_like.dispatch import Dispatch
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class WorkerGroup:
-    """Builds `worker_class(rank, *arguments, **keywords)` on each rank, and offers its `worker_method`s."""
+    """Builds `worker_class(rank, *arguments)` on each rank. The groups in `roles` offer each role's methods by name."""
 
-    def __init__(self, pool: ResourcePool, role: str, worker_class: type, *arguments: Any, **keywords: Any) -> None:
-        self._pool, self._role, self._class = pool, role, worker_class
+    def __init__(self, pool: ResourcePool, role: str, worker_class: type, *arguments: Any) -> None:
+        self._pool = pool
+        self._role = role
+        self._class = worker_class
         pool.join()
-        calls = [host.create.remote(role, worker_class, arguments, keywords) for host in pool.hosts]
-        self._share_size: int = pool.gather(calls, f"building the {role}", starts=True)[0]
+        references = [host.create.remote(role, worker_class, arguments) for host in pool.hosts]
+        self._share_size: int = pool.gather(references, f"building the {role}", starts=True)[0]
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        method = None if name.startswith("_") else getattr(self._class, name, None)
+        method: Any = None if name.startswith("_") else getattr(self._class, name, None)
         if not hasattr(method, "dispatch"):
             raise AttributeError(f"{name} is not a worker_method")
-        return partial(self._call, name, method.dispatch, inspect.isgeneratorfunction(method))  # type: ignore[union-attr]
+        return partial(self.call_split if method.dispatch.split else self.call_all, method)
 
-    def _call(self, name: str, dispatch: Dispatch, streams: bool, *arguments: Any, **keywords: Any) -> Any:
-        pool, size = self._pool, self._share_size if dispatch.split else 1
-        per_share = [arguments] * pool.size
-        gather: Callable[[list[Any]], Any] = list
-        if dispatch.split:
-            parts, gather = dispatch.split(arguments[0], pool.size // size)
-            per_share = [(part, *arguments[1:]) for part in parts]
-        entry = "stream" if streams else "call_aside" if dispatch.aside else "call"
-        calls = [
-            getattr(host, entry).remote(self._role, name, rank % size == 0, per_share[rank // size], keywords)
-            for rank, host in enumerate(pool.hosts)
-        ]
-        what = f"{self._role}.{name}"
-        if streams:
-            return (item for _, item in pool.stream(calls, what))
-        return gather(pool.gather(calls, what)[::size])
+    def call_split(
+        self,
+        method: Callable[Concatenate[Any, Arguments], Result],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        """Give each share its part of the first argument, and join the shares' results."""
+        split = _dispatch_of(method).split
+        assert split is not None
+        whole, *others = arguments
+        parts, join = split(whole, self._pool.size // self._share_size)
+        references = []
+        for rank, host in enumerate(self._pool.hosts):
+            share, place = divmod(rank, self._share_size)
+            own_arguments = (parts[share], *others)
+            references.append(host.call.remote(self._role, method.__name__, own_arguments, keywords, place == 0))
+        results = self._pool.gather(references, self._describe(method))
+        return join(results[:: self._share_size])
+
+    def call_all(
+        self,
+        method: Callable[Concatenate[Any, Arguments], Result],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> list[Result]:
+        """Give every rank the same arguments. Returns each rank's result."""
+        return self._pool.results_of(self.start(method, *arguments, **keywords))
+
+    def start(
+        self,
+        method: Callable[Concatenate[Any, Arguments], Any],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Call:
+        """Like `call_all`, without waiting. A generator's items can be polled as they are made."""
+        references = [self._send(rank, method, arguments, keywords) for rank in range(self._pool.size)]
+        return self._pool.watch(references, self._describe(method))
+
+    def _send(self, rank: int, method: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        host = self._pool.hosts[rank]
+        if inspect.isgeneratorfunction(method):
+            entry = host.stream
+        elif _dispatch_of(method).aside:
+            entry = host.call_aside
+        else:
+            entry = host.call
+        return entry.remote(self._role, method.__name__, arguments, keywords)
+
+    def _describe(self, method: Callable[..., Any]) -> str:
+        return f"{self._role}.{method.__name__}"
+
+
+def _dispatch_of(method: Any) -> Dispatch:
+    return method.dispatch

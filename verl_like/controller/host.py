@@ -18,6 +18,7 @@ from verl_like.parallel.rank import Rank, open_store, usable_cores
 from verl_like.signals import leave_stopping_to_driver
 
 ASIDE = "aside"
+MOST_THREADS = {"cuda": 4, "cpu": 64}
 
 
 @ray.remote(concurrency_groups={ASIDE: 8})
@@ -36,7 +37,10 @@ class Host:
         self._store, port = open_store(address, world_size)
         return address, port
 
-    def join(self, index: int, world_size: int, ranks_per_node: int, device: str, address: str, port: int) -> None:
+    def join(
+        self, index: int, world_size: int, ranks_per_node: int, device: str, store_address: tuple[str, int]
+    ) -> None:
+        address, port = store_address
         self._thread = threading.get_ident()
         gpu = assigned_gpu() if device == "cuda" else 0
         # vLLM reads these. It takes LOCAL_RANK for the index of its GPU.
@@ -50,39 +54,43 @@ class Host:
         # Left to itself, gloo advertises the address of the host's name, which is 127.0.1.1 on Debian and Ubuntu.
         if interface := interface_with(ray.util.get_node_ip_address()):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        torch.set_num_threads(max(1, min(usable_cores() // ranks_per_node, 4 if device == "cuda" else 64)))
+        own_cores = max(1, usable_cores() // ranks_per_node)
+        torch.set_num_threads(min(own_cores, MOST_THREADS[device]))
         store = self._store or dist.TCPStore(address, port, world_size)
         self._rank = Rank(index, world_size, f"cuda:{gpu}" if device == "cuda" else device, store)
 
-    def create(self, role: str, worker_class: type, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> int:
+    def create(self, role: str, worker_class: type, arguments: tuple[Any, ...]) -> int:
         """Returns the size of the role's shares."""
         assert self._rank is not None
-        self._rank.roles[role] = worker = worker_class(self._rank, *arguments, **keywords)
+        worker = worker_class(self._rank, *arguments)
+        self._rank.roles[role] = worker
         gc.freeze()  # a collection that walks the libraries and the model would stall the device
         return worker.share_size
 
     def remove_roles(self) -> None:
         assert self._rank is not None
-        self._rank.roles.clear()
+        while self._rank.roles:
+            self._rank.roles.popitem()[1].close()
+        gc.enable()  # an engine that failed may have left it off
         gc.unfreeze()
         gc.collect()
+        torch.cuda.empty_cache()
 
-    def call(self, role: str, method: str, wanted: bool, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def call(
+        self, role: str, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any], answers: bool = True
+    ) -> Any:
+        """The ranks of a share have the same result, so only one `answers`."""
         result = self._method(role, method)(*arguments, **keywords)
-        return result if wanted else None
+        return result if answers else None
 
-    def stream(
-        self, role: str, method: str, wanted: bool, arguments: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> Iterator[Any]:
-        for item in self._method(role, method)(*arguments, **keywords):
-            if wanted:
-                yield item
+    def stream(self, role: str, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Iterator[Any]:
+        yield from self._method(role, method)(*arguments, **keywords)
 
     @ray.method(concurrency_group=ASIDE)
-    def call_aside(self, *call: Any) -> Any:
+    def call_aside(self, role: str, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         assert self._rank is not None
         self._rank.select_device()
-        return self.call(*call)
+        return self.call(role, method, arguments, keywords)
 
     @ray.method(concurrency_group=ASIDE)
     def progress(self) -> int:

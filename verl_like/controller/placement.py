@@ -20,23 +20,31 @@ def resolve(device: str | None, ranks_per_node: int | None) -> tuple[str, int]:
 
 def reserve(device: str, nodes: int, ranks_per_node: int, seconds: float, may_grow: bool) -> Any:
     """A placement group. A cluster that `may_grow` gets `seconds` to have the devices."""
-    resource, amount = ("GPU", ranks_per_node) if device == "cuda" else ("CPU", CPU_PER_RANK * ranks_per_node)
+    resource = "GPU" if device == "cuda" else "CPU"
+    amount = ranks_per_node if device == "cuda" else CPU_PER_RANK * ranks_per_node
     group = placement_group([{resource: amount}] * nodes, "STRICT_SPREAD")
     deadline = time.monotonic() + seconds
     while not group.wait(1):
-        fitting = sum(node.get(resource, 0) >= amount for node in _nodes())
-        if time.monotonic() > deadline or (fitting < nodes and not may_grow):
+        fitting_nodes = sum(node.get(resource, 0) >= amount for node in _nodes())
+        is_hopeless = fitting_nodes < nodes and not may_grow
+        if is_hopeless or time.monotonic() > deadline:
             remove_placement_group(group)
-            asked = f"trainer.nnodes={nodes} and trainer.n_gpus_per_node={ranks_per_node} ask for"
-            has = f"{nodes} nodes, and the cluster has {len(_nodes())}"
-            if device == "cuda":
-                total, free = (
-                    int(found.get("GPU", 0)) for found in (ray.cluster_resources(), ray.available_resources())
-                )
-                there = f"{total} on {len(_nodes())} node(s), {free} free"
-                has = f"{nodes * ranks_per_node} GPUs, and the cluster has {there}"
-            raise InputError(f"{asked} {has}." + may_grow * f" Waited {seconds:g} s (trainer.resource_timeout).")
+            message = _shortage(device, nodes, ranks_per_node)
+            if may_grow:
+                message += f" Waited {seconds:g} s (trainer.resource_timeout)."
+            raise InputError(message)
     return group
+
+
+def _shortage(device: str, nodes: int, ranks_per_node: int) -> str:
+    asked = f"trainer.nnodes={nodes} and trainer.n_gpus_per_node={ranks_per_node} ask for"
+    if device != "cuda":
+        return f"{asked} {nodes} nodes, and the cluster has {len(_nodes())}."
+    total = int(ray.cluster_resources().get("GPU", 0))
+    free = int(ray.available_resources().get("GPU", 0))
+    return (
+        f"{asked} {nodes * ranks_per_node} GPUs, and the cluster has {total} on {len(_nodes())} node(s), {free} free."
+    )
 
 
 def _nodes() -> list[dict[str, float]]:

@@ -1,86 +1,85 @@
 """Waiting for ranks in a way that always ends: with their results, or with who failed and why."""
 
+import math
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import ray
-import torch
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError
 
-from verl_like.errors import Abandoned, InputError, OutOfMemory, WorkerError
+from verl_like.controller.failures import explained, stacks_of, value_of
+from verl_like.errors import Abandoned, WorkerError
 
-POLL_SECONDS = 0.25
 GRACE_SECONDS = 2.0  # for the first cause to arrive: its victims' errors may overtake it
+PULSE_SECONDS = 1.0
 
 
-class Watchdog:
-    def __init__(self, hosts: Sequence[Any], stopping: Callable[[], bool]) -> None:
-        self._hosts, self._stopping = hosts, stopping
-        self._told_to_stop = False
+class Call:
+    """A method that is running on every rank. `what` names it in messages."""
 
-    def results(self, calls: Sequence[Any], what: str, stall_seconds: float) -> Iterator[tuple[int, Any]]:
-        """Each rank's result as it comes; of a streaming call, each item. `what` names the call in messages."""
-        pending = {call: rank for rank, call in enumerate(calls)}
-        failures: dict[int, RayError] = {}
-        pulse, abandoned, deadline = _Pulse(self._hosts), False, float("inf")
-        while pending and time.monotonic() < deadline:
-            self._pass_on_stop()
-            for call in ray.wait(list(pending), timeout=POLL_SECONDS)[0]:
-                streams = isinstance(call, ray.ObjectRefGenerator)
-                rank = pending[call] if streams else pending.pop(call)
-                try:
-                    result = ray.get(next(call) if streams else call)
-                except StopIteration:
-                    del pending[call]
-                except RayError as error:
-                    pending.pop(call, None)
-                    if isinstance(getattr(error, "cause", None), Abandoned):
-                        abandoned = True
-                    else:
-                        failures[rank], deadline = error, min(deadline, time.monotonic() + GRACE_SECONDS)
-                else:
-                    yield rank, result
-            if pending and pulse.silence() > stall_seconds:
-                raise WorkerError(
-                    f"Stalled in {what}: no rank has made progress for {stall_seconds:g} s "
-                    f"(trainer.stall_timeout).\n{self._stacks(sorted(pending.values()))}"
-                )
-        if failures:
-            raise self._explained(failures, sorted(pending.values()), what)
-        if abandoned:
+    def __init__(self, hosts: Sequence[Any], references: Sequence[Any], what: str, stall_seconds: float) -> None:
+        self._hosts = hosts
+        self._what = what
+        self._stall_seconds = stall_seconds
+        self._running = {reference: rank for rank, reference in enumerate(references)}
+        self._failures: dict[int, RayError] = {}
+        self._abandoned = False
+        self._end_of_grace = math.inf
+        self._pulse = _Pulse(hosts)
+        self.done = False
+
+    def poll(self, seconds: float) -> list[tuple[int, Any]]:
+        """The results that have come, each with its rank; of a generator, its items. Waits up to `seconds` for one."""
+        results: list[tuple[int, Any]] = []
+        while self._running and (ready := ray.wait(list(self._running), timeout=seconds)[0]):
+            self._receive(ready[0], results)
+            seconds = 0
+        self._raise_for_failures()
+        self.done = not self._running
+        return results
+
+    def excuse_silence(self) -> None:
+        """The ranks have nothing to do at present, so it is no stall if they show no progress."""
+        self._pulse.restart()
+
+    def _receive(self, reference: Any, results: list[tuple[int, Any]]) -> None:
+        rank = self._running[reference]
+        try:
+            if isinstance(reference, ray.ObjectRefGenerator):
+                results.append((rank, ray.get(next(reference))))
+                return
+            results.append((rank, ray.get(reference)))
+        except StopIteration:
+            pass
+        except RayError as error:
+            if isinstance(getattr(error, "cause", None), Abandoned):
+                self._abandoned = True
+            else:
+                self._failures[rank] = error
+                self._end_of_grace = min(self._end_of_grace, time.monotonic() + GRACE_SECONDS)
+        del self._running[reference]
+
+    def _raise_for_failures(self) -> None:
+        stuck = sorted(self._running.values())
+        if self._failures and (not stuck or time.monotonic() > self._end_of_grace):
+            raise explained(self._hosts, self._failures, stuck, self._what)
+        if stuck and self._pulse.silence() > self._stall_seconds:
+            raise WorkerError(
+                f"Stalled in {self._what}: no rank has made progress for {self._stall_seconds:g} s "
+                f"(trainer.stall_timeout).\n{stacks_of(self._hosts, stuck)}"
+            )
+        if self._abandoned and not stuck:
             raise Abandoned
 
-    def _pass_on_stop(self) -> None:
-        if self._stopping() != self._told_to_stop:
-            self._told_to_stop = not self._told_to_stop
-            for host in self._hosts:
-                host.ask_to_stop.remote(self._told_to_stop)
 
-    def _explained(self, failures: dict[int, RayError], stuck: list[int], what: str) -> Exception:
-        def is_victim(rank: int) -> bool:
-            return isinstance(failures[rank], RayTaskError) and "Connection" in str(failures[rank].cause)
-
-        rank = min(failures, key=lambda rank: (isinstance(failures[rank], RayTaskError), is_victim(rank)))
-        error = failures[rank]
-        if not isinstance(error, RayTaskError):
-            return WorkerError(f"Rank {rank} died in {what}: {_cause_of_death(error)}\n{self._stacks(stuck)}".rstrip())
-        if isinstance(error.cause, InputError):
-            return InputError(str(error.cause))
-        if isinstance(error.cause, torch.OutOfMemoryError):
-            return OutOfMemory(f"Rank {rank} ran out of memory in {what}: {str(error.cause).split('. GPU')[0]}.")
-        trace = str(error).partition("\n")[2].rstrip()  # the first line names Ray's task
-        return WorkerError(f"Rank {rank} raised in {what}:\n{trace}\n{self._stacks(stuck)}".rstrip())
-
-    def _stacks(self, ranks: list[int]) -> str:
-        asked = [self._hosts[rank].stack.remote() for rank in ranks]
-        answered = ray.wait(asked, num_returns=len(asked), timeout=5)[0] if asked else []
-        places = defaultdict(list)
-        for rank, answer in zip(ranks, asked, strict=True):
-            stack = _value(answer) if answer in answered else None
-            places[f"waiting at:\n{stack}" if stack else "not answering.\n"].append(str(rank))
-        return "".join(f"Rank {', '.join(members)}: {place}" for place, members in places.items())
+def wait_for_any(calls: Sequence[Call], seconds: float) -> None:
+    """Return as soon as one of the calls has something for `poll`."""
+    references = [reference for call in calls for reference in call._running]
+    if references:
+        ray.wait(references, timeout=seconds)
+    else:
+        time.sleep(seconds)
 
 
 class _Pulse:
@@ -89,30 +88,35 @@ class _Pulse:
     def __init__(self, hosts: Sequence[Any]) -> None:
         self._hosts = hosts
         self._counts: dict[int, int | None] = {}
-        self._asked: dict[Any, int] = {}
-        self._last_change = self._last_look = time.monotonic()
+        self._questions: dict[Any, int] = {}  # the rank that each was put to
+        self.restart()
+
+    def restart(self) -> None:
+        self._last_change = time.monotonic()
+        self._last_look = self._last_change
 
     def silence(self) -> float:
-        if (now := time.monotonic()) > self._last_look + 1:
+        """Seconds since any rank was last seen to make progress."""
+        now = time.monotonic()
+        if now > self._last_look + PULSE_SECONDS:
             self._last_look = now
-            for answer in (
-                ray.wait(list(self._asked), num_returns=len(self._asked), timeout=0)[0] if self._asked else ()
-            ):
-                rank, count = self._asked.pop(answer), _value(answer)
-                if self._counts.get(rank) != count:
-                    self._counts[rank], self._last_change = count, now
-            idle = set(range(len(self._hosts))) - set(self._asked.values())
-            self._asked |= {self._hosts[rank].progress.remote(): rank for rank in idle}
+            if self._read_answers():
+                self._last_change = now
+            self._ask()
         return self._last_look - self._last_change
 
+    def _read_answers(self) -> bool:
+        """Whether any counter has moved."""
+        if not self._questions:
+            return False
+        before = dict(self._counts)
+        answers, _ = ray.wait(list(self._questions), num_returns=len(self._questions), timeout=0)
+        for answer in answers:
+            self._counts[self._questions.pop(answer)] = value_of(answer)
+        return self._counts != before
 
-def _value(answer: Any) -> Any:
-    try:
-        return ray.get(answer)
-    except RayError:
-        return None
-
-
-def _cause_of_death(error: RayError) -> str:
-    lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("\t")]
-    return " ".join(lines)[:600]
+    def _ask(self) -> None:
+        asked = set(self._questions.values())
+        for rank, host in enumerate(self._hosts):
+            if rank not in asked:
+                self._questions[host.progress.remote()] = rank

@@ -1,60 +1,91 @@
-"""DAPO's dynamic sampling (Yu et al., 2025): generate until enough groups have something to teach."""
+"""Which scored groups are trained on. DAPO's dynamic sampling (Yu et al., 2025) keeps those whose scores differ."""
 
-import itertools
 import logging
-from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
 from verl_like.config import Config
-from verl_like.data.order import Order, Position
-from verl_like.data.prompts import Prompts
 from verl_like.errors import RunError
-from verl_like.sampling.sampler import Sampler, Wanted
-from verl_like.sampling.samples import Sample, groups_of
-from verl_like.tracking.timings import Timings
+from verl_like.sampling.groups import Group
+from verl_like.sampling.idle_steps import IdleSteps, why_unscored
+from verl_like.sampling.samples import Sample
+from verl_like.sampling.scoring import Scoring
 
 log = logging.getLogger(__name__)
 
 KEY = "algorithm.filter_groups"
+NAMES_OF_THE_SCORE = ("score", "reward", "seq_reward", "seq_final_reward")
 HOPELESS_ROUNDS = 20  # without any surviving group, if they also covered every row
 
 
-def training_samples(
-    config: Config, sampler: Sampler, data: Prompts, position: Position, step: int, timed: Timings
-) -> tuple[list[Sample], Position, dict[str, float]]:
-    """A step's samples, and where in the data the next step goes on. The surplus of a round is thrown away."""
-    order, settings = Order(len(data), config.data.order_seed, config.data.shuffle), config.algorithm.filter_groups
-    needed, survives = config.data.train_batch_size, partial(_survives, settings.metric)
-    if not settings.enable:
-        rows, position = order.take(position, needed)
-        return sampler.sample(data, rows, step, timed), position, {}
+class GroupFilter:
+    """It also counts the groups, and stops a run that gets nowhere. A round is `config.prompts_per_round` of them."""
 
-    kept: list[list[Sample]] = []
-    seen = 0
-    for number in itertools.count(1):
-        rows, position = order.take(position, config.prompts_per_round)
-        wanted = Wanted(needed - len(kept), survives)
-        for group in groups_of(sampler.sample(data, rows, step, timed, round_number=number - 1, wanted=wanted)):
-            if len(kept) < needed:
-                seen += 1
-                kept += [group] * survives(group)
-        if len(kept) == needed:
-            break
-        progress = f"Step {step}: after {number} round(s), {len(kept)} of {needed} groups differ in {settings.metric}"
-        if number == settings.max_num_gen_batches or (not kept and number >= HOPELESS_ROUNDS and seen >= len(data)):
-            raise RunError(f"{progress}. The rows are too easy or too hard, or {KEY}.max_num_gen_batches is too low.")
-        log.info("%s.", progress)
-    metrics = {"train/num_gen_batches": number, "train/filtered_groups": seen - needed}
-    return [sample for group in kept for sample in group], position, dict(metrics)
+    def __init__(self, config: Config, rows: int, scoring: Scoring) -> None:
+        self._config = config
+        self._settings = config.algorithm.filter_groups
+        self._rows = rows
+        self._scoring = scoring
+        self._unscored = IdleSteps(config.trainer)
+        self._round: list[Group] = []
+        self._rounds = 0  # since the last batch
+        self._rejected = 0  # since the last batch
 
+    def keeps(self, group: Group) -> bool:
+        """For a group that has its scores."""
+        assert group.samples is not None
+        if not self._settings.enable or len(group.samples) == 1:
+            return True
+        if group.scores_differ is None:
+            values = [self._value_of(sample) for sample in group.samples if self._has_value(sample)]
+            group.scores_differ = any(value != values[0] for value in values)
+        return group.scores_differ
 
-def _survives(metric: str, group: Sequence[Sample]) -> bool:
-    values = []
-    for sample in (sample for sample in group if sample.outcome.score is not None):
-        known = dict.fromkeys(("score", "reward", "seq_reward", "seq_final_reward"), sample.outcome.score)
-        known |= {} if metric not in sample.outcome.extras else {metric: sample.outcome.extras[metric]}
-        if metric in known:
-            values.append(known[metric])
-        elif not sample.outcome.failure:
-            raise RunError(f"{KEY}.metric={metric}, but the reward on {sample.attempt.origin} has no such entry.")
-    return len(group) == 1 or any(value != values[0] for value in values)
+    def count(self, group: Group, kept: int, step: int) -> None:
+        """Once for each scored group. `kept` groups are ready for `step`, with this one if it is kept."""
+        self._round.append(group)
+        if not self.keeps(group):
+            self._rejected += 1
+        if len(self._round) < self._config.prompts_per_round:
+            return
+        self.end_round(step)
+        if self._settings.enable and kept < self._config.data.train_batch_size:
+            self._report_shortage(kept, step)
+
+    def end_round(self, step: int) -> None:
+        groups = self._round
+        if not groups:
+            return
+        self._round = []
+        self._rounds += 1
+        self._scoring.warn_of_failures([score for group in groups for score in group.scores])
+        self._unscored.record(step, why_unscored([sample for group in groups for sample in group.samples or ()]))
+
+    def end_batch(self) -> dict[str, float]:
+        """Returns the batch's metrics."""
+        metrics: dict[str, float] = {"train/num_gen_batches": self._rounds, "train/filtered_groups": self._rejected}
+        self._rounds = 0
+        self._rejected = 0
+        return metrics if self._settings.enable else {}
+
+    def _report_shortage(self, kept: int, step: int) -> None:
+        needed = self._config.data.train_batch_size
+        state = (
+            f"Step {step}: after {self._rounds} round(s), {kept} of {needed} groups differ in {self._settings.metric}"
+        )
+        is_hopeless = not kept and self._rounds >= HOPELESS_ROUNDS and self._rejected >= self._rows
+        if is_hopeless or 0 < self._settings.max_num_gen_batches <= self._rounds:
+            raise RunError(f"{state}. The rows are too easy or too hard, or {KEY}.max_num_gen_batches is too low.")
+        log.info("%s.", state)
+
+    def _has_value(self, sample: Sample) -> bool:
+        metric = self._settings.metric
+        if sample.outcome.score is None:
+            return False
+        if metric in NAMES_OF_THE_SCORE or metric in sample.outcome.extras:
+            return True
+        if sample.outcome.failure:
+            return False
+        raise RunError(f"{KEY}.metric={metric}, but the reward on {sample.attempt.origin} has no such entry.")
+
+    def _value_of(self, sample: Sample) -> Any:
+        return sample.outcome.extras.get(self._settings.metric, sample.outcome.score)

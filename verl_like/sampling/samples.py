@@ -10,6 +10,7 @@ from verl_like.agents.episode import Episode
 from verl_like.data.prompts import Prompt
 from verl_like.rewards.outcome import Attempt, Outcome
 from verl_like.rollout.engine import Completion
+from verl_like.rollout.messages import VersionSpan
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Sample:
     completion: Completion
     attempt: Attempt
     outcome: Outcome
+    versions: tuple[VersionSpan, ...] = ()  # of the weights that drew its sampled tokens, in their order
 
     @property
     def prompt_ids(self) -> np.ndarray:

@@ -10,16 +10,22 @@ from verl_like.data.prompts import Prompt
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.rewards.outcome import Outcome, with_overlong_penalty
 from verl_like.rewards.pool import RewardPool
-from verl_like.rollout.engine import Completion
+from verl_like.rollout.messages import Drawn
 from verl_like.sampling.attempts import Attempts
 from verl_like.sampling.samples import Sample
 
 
 @dataclass
 class Pending:
-    sample: Sample  # its outcome stands, unless one of the two below gives another
+    """A score on its way. The outcome in `sample` stands, unless one of the other two fields gives another."""
+
+    sample: Sample
     from_function: Future[Outcome] | None = None
-    for_model: bool = False
+    awaits_model: bool = False
+
+    @property
+    def is_known(self) -> bool:
+        return not self.awaits_model and (self.from_function is None or self.from_function.done())
 
 
 @dataclass
@@ -35,45 +41,53 @@ class Scoring:
     def __post_init__(self) -> None:
         self._attempts = Attempts(self.config, self.tokenizer, self.function)
 
-    def submit(self, prompt: Prompt, group: int, completion: Completion, validating: bool) -> Pending:
-        sample = Sample(prompt, group, completion, self._attempts.of(prompt, completion), Outcome())
+    def submit(self, prompt: Prompt, group: int, drawn: Drawn, validating: bool) -> Pending:
+        """Scoring starts now, unless the result `awaits_batch`."""
+        completion = drawn.completion
+        sample = Sample(prompt, group, completion, self._attempts.of(prompt, completion), Outcome(), drawn.versions)
         if isinstance(completion, Episode) and completion.reward is not None:
             return Pending(replace(sample, outcome=Outcome.of(completion.reward)))
         if not len(completion.token_ids):
             return Pending(sample)
         if self.function and (validating or not self.model):
             return Pending(sample, self.function.submit(sample.attempt))
-        return Pending(sample, for_model=True)
+        return Pending(sample, awaits_model=True)
 
-    def known(self, group: Sequence[Pending | None]) -> list[Sample] | None:
-        """The samples, if all have ended and have their scores by now."""
-        samples = []
-        for each in group:
-            if each is None or each.for_model or (each.from_function and not each.from_function.done()):
-                return None
-            outcome = each.sample.outcome
-            if each.from_function and self.function:
-                if each.from_function.result().failure:
-                    self.check_stop()  # a SIGTERM to every process may be the cause
-                outcome = self.function.under_policy(each.sample.attempt, each.from_function.result())
-            samples.append(self._scored(each.sample, outcome))
-        return samples
+    def awaits_batch(self, score: Pending) -> bool:
+        if score.from_function:
+            return self.function is not None and self.function.batched
+        return score.awaits_model
 
-    def drop(self, surplus: Sequence[Pending]) -> None:
-        for each in surplus:
-            if each.from_function:
-                each.from_function.cancel()
-
-    def collect(self, pending: Sequence[Pending]) -> list[Sample]:
-        outcomes = {index: each.sample.outcome for index, each in enumerate(pending)}
-        asked = {i: (each.sample.attempt, each.from_function) for i, each in enumerate(pending) if each.from_function}
+    def score_batch(self, scores: Sequence[Pending]) -> None:
+        """The function gets these in one call, and works in the background. The model scores them now."""
         if self.function:
-            outcomes.update(zip(asked, self.function.collect(list(asked.values()), self.check_stop), strict=True))
-        if self.model and (judged := {index: each.sample for index, each in enumerate(pending) if each.for_model}):
-            for index, score in zip(judged, self.model(list(judged.values())), strict=True):
-                outcomes[index] = replace(Outcome.of(score), extras={})
-        return [self._scored(each.sample, outcomes[index]) for index, each in enumerate(pending)]
+            self.function.flush(score.from_function for score in scores if score.from_function)
+        judged = [score for score in scores if score.awaits_model]
+        if self.model and judged:
+            for score, value in zip(judged, self.model([score.sample for score in judged]), strict=True):
+                score.sample = replace(score.sample, outcome=replace(Outcome.of(value), extras={}))
+                score.awaits_model = False
 
-    def _scored(self, sample: Sample, outcome: Outcome) -> Sample:
+    def sample_of(self, score: Pending) -> Sample:
+        """For a score that is known. A failure raises, if the policy for its kind says so."""
+        sample = score.sample
+        outcome = sample.outcome
+        if self.function and score.from_function:
+            outcome = score.from_function.result()
+            if outcome.failure:
+                self.check_stop()  # a SIGTERM to every process may be the cause
+            outcome = self.function.under_policy(sample.attempt, outcome)
         length = len(sample.completion.token_ids)
         return replace(sample, outcome=with_overlong_penalty(outcome, length, self.config.reward.reward_kwargs))
+
+    def warn_of_failures(self, scores: Sequence[Pending]) -> None:
+        """One warning for all of these, which are known."""
+        if self.function:
+            self.function.collect(
+                [(score.sample.attempt, score.from_function) for score in scores if score.from_function]
+            )
+
+    def cancel(self, scores: Sequence[Pending]) -> None:
+        for score in scores:
+            if score.from_function:
+                score.from_function.cancel()

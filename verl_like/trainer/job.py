@@ -1,26 +1,28 @@
 """What the run loop needs from a kind of training."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from verl_like.checkpoints.progress import Progress
 from verl_like.config import Config
-from verl_like.controller import ResourcePool, WorkerGroup
+from verl_like.controller import ResourcePool
+from verl_like.controller.roles import LearnerGroup
 from verl_like.data.order import Position
+from verl_like.data.rows import Rows
 from verl_like.models.source import ModelSource
 from verl_like.planning.plan import Hardware, ModelShape, Plan
 from verl_like.sampling.samples import Sample
 from verl_like.tracking.timings import Timings
 from verl_like.tracking.trackers import Tracker
-from verl_like.workers.actor import ActorWorker
-from verl_like.workers.frozen import ReferenceWorker
+
+__all__ = ["Job", "Progress", "Trainer"]  # users' steps import `Progress` from here
 
 
 class Trainer(Protocol):
     """A job's workers, and the steps that drive them."""
 
     @property
-    def learners(self) -> Mapping[str, WorkerGroup]:
+    def learners(self) -> Mapping[str, LearnerGroup]:
         """The roles that a checkpoint holds."""
 
     @property
@@ -45,6 +47,10 @@ class Job(Protocol):
     sources: dict[str, ModelSource]  # of the trained roles
     shapes: dict[str, ModelShape]
 
+    @property
+    def train(self) -> Rows[Any] | None:
+        """None in a run that only validates."""
+
     def describe(self) -> str: ...
 
     def plan(self, hardware: Hardware) -> Plan: ...
@@ -52,13 +58,3 @@ class Job(Protocol):
     def start(self, pool: ResourcePool, plan: Plan) -> Trainer: ...
 
     def close(self) -> None: ...
-
-
-def start_actor(
-    pool: ResourcePool, config: Config, source: ModelSource, plan: Plan, vocabulary: int, temperature: float
-) -> WorkerGroup:
-    """One that is only evaluated gets no optimizer."""
-    model, head = (source, plan.models["actor"]), (vocabulary, temperature)
-    if config.trainer.val_only:
-        return WorkerGroup(pool, "actor", ReferenceWorker, *model, *head)
-    return WorkerGroup(pool, "actor", ActorWorker, *model, config.actor, *head)

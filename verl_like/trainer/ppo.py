@@ -2,20 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Protocol
 
 from verl_like.algorithms.mini_batches import mini_batches
 from verl_like.checkpoints.progress import Progress
 from verl_like.config import Config
+from verl_like.controller.roles import LearnerGroup
 from verl_like.data.prompts import Prompts
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.planning.plan import ModelShape, Plan
 from verl_like.results import dumps, metrics
 from verl_like.results.validation import validate
-from verl_like.sampling.group_filter import training_samples
+from verl_like.rewards.outcome import TrainerState
+from verl_like.sampling.async_batches import AsyncBatches
+from verl_like.sampling.groups import Purpose
 from verl_like.sampling.idle_steps import IdleSteps
-from verl_like.sampling.sampler import BASELINE, Sampler
+from verl_like.sampling.sampler import Sampler
 from verl_like.sampling.samples import Sample, groups_of
+from verl_like.sampling.staleness import StalenessBound
+from verl_like.sampling.sync_batches import SyncBatches
 from verl_like.tracking.timings import Timings
 from verl_like.tracking.trackers import Tracker
 from verl_like.trainer.actor_updates import ActorUpdates
@@ -43,9 +49,15 @@ class PpoTrainer:
     def __init__(
         self, job: PpoInputs, plan: Plan, roles: Roles, sampler: Sampler, check_stop: Callable[[], None]
     ) -> None:
-        self.job, self.config, self.plan, self.roles = job, job.config, plan, roles
-        self.sampler, self.check_stop = sampler, check_stop
-        self.learners = {"actor": roles.actor} | ({"critic": roles.critic} if roles.critic else {})
+        self.job = job
+        self.config = job.config
+        self.plan = plan
+        self.roles = roles
+        self.sampler = sampler
+        self.check_stop = check_stop
+        self.learners: dict[str, LearnerGroup] = {"actor": roles.actor}
+        if roles.critic:
+            self.learners["critic"] = roles.critic
         self.last_samples: list[Sample] = []
         self._rejected = IdleSteps(self.config.trainer)
 
@@ -67,6 +79,9 @@ class PpoTrainer:
         updates = self.updates(progress, timed)
         self._update(experience, updates)
 
+        # Sync.
+        self.sampler.service.publish(step, timed)
+
         dumps.write(self.config.trainer.rollout_data_dir, step, samples, self.job.tokenizer, experience.batch)
         step_metrics |= experience.metrics
         step_metrics |= metrics.of_step(self.config, samples, experience.batch)
@@ -76,21 +91,37 @@ class PpoTrainer:
 
     def sample(self, progress: Progress, timed: Timings) -> tuple[list[Sample], Progress, dict[str, float]]:
         """The next step's scored responses, the progress with its data position moved on, and metrics."""
-        assert self.job.train is not None
-        place = self.job.train, progress.position, progress.step + 1
-        samples, position, found = training_samples(self.config, self.sampler, *place, timed)
-        self.last_samples = samples
-        return samples, replace(progress, position=position), found
+        self._tell_the_reward(progress.step)
+        self.sampler.service.publish(progress.step, timed)  # after a resume, or a step that did not
+        taken = self._batches.take(progress, timed)
+        self.last_samples = taken.samples
+        return self.last_samples, replace(progress, position=taken.position, queue=None), taken.metrics
 
     def updates(self, progress: Progress, timed: Timings) -> Updates:
         return Updates(self.config, self.plan, self.job.shapes, progress, self.job.total_steps, timed)
 
     def queue_state(self, progress: Progress) -> bytes | None:
-        return None
+        return self._batches.stored(progress)
 
     def validate(self, step: int, tracker: Tracker) -> dict[str, float]:
         assert self.job.val is not None
+        self._tell_the_reward(step)
+        self.sampler.service.publish(step, Timings())
         return validate(self.config, self.sampler, self.job.val, self.job.tokenizer, step, tracker)
+
+    @cached_property
+    def _batches(self) -> SyncBatches | AsyncBatches:
+        assert self.job.train is not None
+        if not self.config.trainer.v1.is_async:
+            return SyncBatches(self.config, self.sampler, self.job.train)
+        bound = StalenessBound.of(self.config, self.plan, self.job.total_steps)
+        return AsyncBatches(self.config, self.sampler, self.job.train, bound)
+
+    def _tell_the_reward(self, steps_done: int) -> None:
+        function = self.sampler.service.scoring.function
+        if function and self.job.train:
+            steps_per_epoch = len(self.job.train) // self.config.prompts_per_round
+            function.trainer_state = TrainerState(steps_done, self.job.total_steps, steps_done / steps_per_epoch)
 
     def _experience(self, samples: list[Sample], step: int, timed: Timings) -> Experience:
         experience = Experience.of(self.config, self.roles, samples, step, timed)
@@ -98,7 +129,7 @@ class PpoTrainer:
             data = self.job.train
             assert data is not None
             rows = [group[0].group % len(data) for group in groups_of(samples)]
-            greedy = self.sampler.sample(data, rows, step, timed, BASELINE)
+            greedy = self.sampler.sample(data, rows, step, timed, Purpose.BASELINE)
             experience.add_greedy_scores([sample.outcome.score or 0.0 for sample in greedy])
         return experience
 

@@ -20,7 +20,8 @@ from verl_like.planning.planner import make_plan
 from verl_like.tracking.timings import Timings
 from verl_like.tracking.trackers import Tracker
 from verl_like.trainer.inputs import check_length, count_steps, policy_and_tokenizer
-from verl_like.trainer.job import Progress, start_actor
+from verl_like.trainer.job import Progress
+from verl_like.trainer.roles import start_actor
 from verl_like.trainer.updates import Updates
 
 NEVER = 2**62  # as a frequency, this leaves only the last step

@@ -13,3 +13,6 @@ class Worker:
 
     def offload(self) -> None:
         """Another role is about to work: move off the device whatever the plan says."""
+
+    def close(self) -> None:
+        """The role is being removed, and its process stays: end whatever runs in the background."""

@@ -1,159 +1,114 @@
-"""Generation with the actor's present weights."""
+"""The roles that hold an engine: beside the actor, or in a pool of their own."""
 
-import itertools
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
-from verl_like.agents.episode import Episode, Task
 from verl_like.agents.registry import Agents
 from verl_like.agents.runner import EpisodeRunner
 from verl_like.config import Config
 from verl_like.config.roles import RolloutConfig
 from verl_like.data.tokenizer import Tokenizer
-from verl_like.dispatch import Gather, balance, worker_method
-from verl_like.errors import Abandoned
+from verl_like.dispatch import worker_method
+from verl_like.models.source import ModelSource
 from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import EnginePlan
-from verl_like.rollout.engine import Completion, Engine, Request
+from verl_like.rollout.engine import Engine
+from verl_like.rollout.messages import Instruction, Report
 from verl_like.rollout.native import NativeEngine
 from verl_like.rollout.sharding_manager import ShardingManager
+from verl_like.rollout.transfer import Channel, ChannelSpec, TransferFailed
 from verl_like.rollout.vllm.engine import VllmEngine
 from verl_like.workers.base import Worker
-
-REPORT_SECONDS = 0.1
-HEARTBEAT_SECONDS = 0.5  # an empty report lets the driver look at the rewards, and cancel
-STEPS_BETWEEN_STOPS = 8
+from verl_like.workers.generators import Episodes, Responses
+from verl_like.workers.serving import Inbox, Server
 
 
-def by_groups(requests: Sequence[Request], shares: int) -> tuple[list[list[Request]], Gather]:
-    """Adjacent requests for one prompt stay together, unless an engine would go without work."""
-    groups = [list(group) for _, group in itertools.groupby(requests, lambda request: request.prompt_ids.tobytes())]
-    most = max(1, -(-len(requests) // shares))
-    groups = [group[start : start + most] for group in groups for start in range(0, len(group), most)]
-    costs = [len(group[0].prompt_ids) + sum(request.max_tokens for request in group) for group in groups]
-    return [[request for index in mine for request in groups[index]] for mine in balance(costs, shares)], list
-
-
-class RolloutWorker(Worker):
+class EngineWorker(Worker):
     def __init__(
         self,
         rank: Rank,
+        source: ModelSource,
         plan: EnginePlan,
         config: RolloutConfig,
         vocabulary: int,
         stop_ids: Sequence[int],
-        policy_role: str = "actor",
     ) -> None:
         super().__init__(rank)
         rank.make_room()
         self.share_size = plan.tensor_parallel
         rank.neighbours(self.share_size)
-        policy: Any = rank.roles[policy_role].model
         self.engine: Engine
         if plan.name == "vllm":
-            self.engine = VllmEngine(rank, policy.source, plan, config, vocabulary, stop_ids)
+            self.engine = VllmEngine(rank, source, plan, config, vocabulary, stop_ids)
         else:
-            sizes = config.cudagraph_capture_sizes
-            self.engine = NativeEngine(rank.device, policy.source, plan, vocabulary, stop_ids, sizes)
-        self._manager = ShardingManager(rank, policy, self.engine, plan)
-        self._max_length, self._cancelled = plan.max_length, False
+            self.engine = NativeEngine(rank.device, source, plan, vocabulary, stop_ids, config.cudagraph_capture_sizes)
+        self._plan = plan
         self._runner: EpisodeRunner | None = None
+        self._server = Server(rank, self.share_size, self.engine, Responses(rank, self.engine), Inbox())
+
+    def close(self) -> None:
+        if self._runner:
+            self._runner.close()
+
+    @worker_method()
+    def add_agents(self, config: Config, tokenizer: Tokenizer, store_address: tuple[str, int], name: str) -> None:
+        """From now on, requests are tasks, and come back as episodes. The store holds the tools' shared caps."""
+        if self.rank.index % self.share_size == 0:
+            agents = Agents(config, tokenizer, dist.TCPStore(*store_address))
+            self._runner = EpisodeRunner(agents, self._plan.max_length)
+        self._server.generator = Episodes(self.rank, self.engine, self._plan, self._runner)
+
+    @worker_method()
+    def serve(self, version: int) -> Iterator[Report]:
+        """Generate until told to pause. The engine must hold the weights of `version`."""
+        yield from self._server.serve(version)
+
+    @worker_method(aside=True)
+    def instruct(self, number: int, instruction: Instruction) -> None:
+        self._server.inbox.put(number, instruction)
+
+
+class RolloutWorker(EngineWorker):
+    """An engine that shares its rank with the actor, and takes turns with it."""
+
+    def __init__(
+        self, rank: Rank, plan: EnginePlan, config: RolloutConfig, vocabulary: int, stop_ids: Sequence[int]
+    ) -> None:
+        policy: Any = rank.roles["actor"].model
+        super().__init__(rank, policy.source, plan, config, vocabulary, stop_ids)
+        self._manager = ShardingManager(rank, policy, self.engine, plan)
 
     def offload(self) -> None:
         self._manager.leave()
 
     @worker_method()
     def sync(self) -> None:
-        """Give the engine the actor's weights, if it lacks them, and forget an earlier `cancel`."""
-        self._cancelled = False
-        self._enter()
-
-    @worker_method(aside=True)
-    def cancel(self) -> None:
-        """End the generation that is under way. What has not ended gives no result."""
-        self._cancelled = True
-
-    @worker_method()
-    def add_agents(self, config: Config, tokenizer: Tokenizer) -> None:
-        """Only the first rank of each engine runs them, so that each tool is called once."""
-        if self.rank.index % self.share_size == 0:
-            # A connection of its own, which no rendezvous can hold up.
-            store = dist.group.WORLD.get_group_store().clone()  # type: ignore[union-attr]
-            agents = Agents(config, tokenizer, store)
-            self._runner = EpisodeRunner(agents, self._max_length)
-
-    @worker_method(by_groups)
-    def generate(self, requests: Sequence[Request]) -> Iterator[list[Completion]]:
-        """Completions in the order in which they end."""
-        self._enter()
-        yield from _in_reports(self._completions(requests))
-
-    @worker_method(by_groups)
-    def run_episodes(self, tasks: Sequence[Task]) -> Iterator[list[Episode]]:
-        """Episodes in the order in which they end. Needs `add_agents`."""
-        self._enter()
-        yield from _in_reports(self._episodes(tasks))
-
-    def _enter(self) -> None:
+        """Take the device, and the actor's weights if they have changed."""
         self.rank.make_room(self)
         self._manager.enter()
 
-    def _agreed(self, goes_on: bool, news: Any = None) -> tuple[bool, Any]:
-        """The ranks of an engine must schedule alike, so they follow the first."""
-        own = self.rank.asked_to_stop, goes_on and not self._cancelled, news
-        stop, goes_on, news = self.rank.from_first(own, self.share_size)
-        if stop:
-            raise Abandoned
-        return goes_on, news
 
-    def _completions(self, requests: Sequence[Request]) -> Iterator[list[Completion]]:
+class SeparateRolloutWorker(EngineWorker):
+    """An engine that has its pool to itself."""
+
+    _channel: Channel | None = None
+
+    @worker_method()
+    def receive_weights(self, spec: ChannelSpec, first_member: int) -> str | None:
+        """Returns what went wrong, if another member of the channel is gone. The weights are then unusable."""
         try:
-            self.engine.add(requests)
-            for step in itertools.takewhile(lambda _: self.engine.busy, itertools.count()):
-                if step % STEPS_BETWEEN_STOPS == 0 and not self._agreed(True)[0]:
-                    return
-                yield self.engine.step()
-                self.rank.tick()
-        finally:
-            if self.engine.busy:
-                self.engine.abort({request.id for request in requests})
+            if self._channel is None or self._channel.spec != spec:
+                self._channel = Channel(spec, first_member + self.rank.index, self.rank.device)
+            self.engine.load_weights(self._ticking(self._channel.receive()))
+        except TransferFailed as error:
+            self._channel = None
+            return str(error)
+        self.engine.wake()
+        return None
 
-    def _episodes(self, tasks: Sequence[Task]) -> Iterator[list[Episode]]:
-        runner, engine = self._runner, self.engine
-        completions: list[Completion] = []
-        added: set[int] = set()
-        try:
-            if runner:
-                runner.start(tasks)
-            while True:
-                requests, ended = runner.exchange(completions, idle=not engine.busy) if runner else ([], [])
-                yield ended
-                goes_on, requests = self._agreed(bool(runner and runner.busy), requests)
-                if not goes_on:
-                    return
-                if requests:
-                    engine.add(requests)
-                    added.update(request.id for request in requests)
-                if engine.busy or (runner and runner.in_a_call):
-                    self.rank.tick()
-                completions = engine.step() if engine.busy else []
-        finally:
-            if runner:
-                runner.cancel()
-            if engine.busy:
-                engine.abort(added)
-
-
-def _in_reports(rounds: Iterator[list[Any]]) -> Iterator[list[Any]]:
-    """Fewer and longer lists, for the way to the driver."""
-    held, reported = [], time.monotonic()
-    for ended in rounds:
-        held += ended
-        if time.monotonic() > reported + (REPORT_SECONDS if held else HEARTBEAT_SECONDS):
-            yield held
-            held, reported = [], time.monotonic()
-    if held:
-        yield held
+    def _ticking(self, weights: Iterator[Any]) -> Iterator[Any]:
+        for named_tensor in weights:
+            self.rank.tick()
+            yield named_tensor

@@ -1,0 +1,56 @@
+"""Starting the reward function's processes, once it is known that every row can be scored."""
+
+from collections.abc import Sequence
+
+from verl_like.config import Config
+from verl_like.config.checks import declared_environment
+from verl_like.data.prompts import Prompts
+from verl_like.data.tokenizer import Tokenizer
+from verl_like.errors import InputError
+from verl_like.rewards.pool import RewardPool
+from verl_like.rewards.scorers import SCORERS, math_verify, scorer_for
+from verl_like.sampling.reward_check import check_reward
+
+
+def start_reward_function(
+    config: Config, tokenizer: Tokenizer, train: Prompts | None, val: Prompts | None
+) -> RewardPool | None:
+    """None if a reward model scores everything. Beside one, the function scores only validation."""
+    scored = [val] if config.reward.reward_model.enable else [train, val]
+    row_sets = [prompts for prompts in scored if prompts]
+    if not _uses_a_function(config, row_sets):
+        return None
+    pool = RewardPool(config.reward, declared_environment(config))
+    try:
+        check_reward(config, tokenizer, pool, row_sets)
+    except BaseException:
+        pool.close()
+        raise
+    return pool
+
+
+def _uses_a_function(config: Config, row_sets: Sequence[Prompts]) -> bool:
+    """Without any other source of scores, every row must have a built-in scorer."""
+    if config.reward.custom_reward_function.path:
+        return True
+    problem = next(filter(None, map(_why_no_scorer, row_sets)), None)
+    if config.reward.reward_model.enable:
+        return bool(row_sets) and problem is None
+    if problem and not config.rollout.agent.agent_loop_config_path:  # such a loop may score its own episodes
+        raise problem
+    return True
+
+
+def _why_no_scorer(prompts: Prompts) -> InputError | None:
+    for (source, has_answer), record in prompts.examples.items():
+        scorer = scorer_for(source)
+        if scorer is None:
+            return record.error(
+                f"there is no built-in scorer for the data source {source!r}. Set reward.custom_reward_function.path, "
+                f"or use one of {', '.join(SCORERS)}."
+            )
+        if scorer is math_verify.compute_score and not math_verify.is_installed():
+            return record.error(f"the data source {source!r} needs the `math-verify` extra.")
+        if not has_answer:
+            return record.error("there is no ground truth (reward_model.ground_truth, or the column data.answer_key).")
+    return None

@@ -1,0 +1,84 @@
+"""The groups in flight, as a checkpoint holds them: one safetensors file of arrays, with the rest as JSON inside it."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load, save
+
+from verl_like.agents.episode import Call, Episode
+from verl_like.data.order import Position
+from verl_like.rewards.outcome import plain
+from verl_like.rollout.engine import Completion
+from verl_like.rollout.messages import Drawn, VersionSpan
+
+INDEX = "index"
+
+
+@dataclass(frozen=True)
+class StoredGroup:
+    id: int
+    position: Position
+    start_version: int
+    responses: list[Drawn | None]  # None: nothing was drawn yet, or an episode had not ended
+
+
+@dataclass(frozen=True)
+class StoredQueue:
+    cursor: Position
+    groups: list[StoredGroup]
+    response_settings: list[int]
+
+    def to_bytes(self) -> bytes:
+        arrays: dict[str, np.ndarray] = {}
+        groups = [
+            {
+                "id": group.id,
+                "position": asdict(group.position),
+                "start_version": group.start_version,
+                "responses": [drawn and _described(drawn, arrays) for drawn in group.responses],
+            }
+            for group in self.groups
+        ]
+        index = {"cursor": asdict(self.cursor), "groups": groups, "response_settings": self.response_settings}
+        return save(arrays | {INDEX: np.frombuffer(json.dumps(index).encode(), np.uint8)})
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "StoredQueue":
+        arrays = load(content)
+        index = json.loads(arrays[INDEX].tobytes())
+        groups = [
+            StoredGroup(
+                id=group["id"],
+                position=Position(**group["position"]),
+                start_version=group["start_version"],
+                responses=[response and _rebuilt(response, arrays) for response in group["responses"]],
+            )
+            for group in index["groups"]
+        ]
+        return cls(Position(**index["cursor"]), groups, index["response_settings"])
+
+
+def _described(drawn: Drawn, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    """Its arrays join `arrays`, and the description has their keys."""
+    fields = {}
+    keys = {}
+    for name, value in vars(drawn.completion).items():
+        if isinstance(value, np.ndarray):
+            keys[name] = str(len(arrays))
+            arrays[keys[name]] = np.ascontiguousarray(value)
+        elif name == "calls":
+            fields[name] = [asdict(call) for call in value]
+        else:
+            fields[name] = plain(value)
+    return {"fields": fields, "arrays": keys, "versions": drawn.versions}
+
+
+def _rebuilt(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Drawn:
+    fields = description["fields"] | {name: arrays[key] for name, key in description["arrays"].items()}
+    versions = tuple(VersionSpan(*span) for span in description["versions"])
+    if "calls" not in fields:
+        return Drawn(Completion(**fields), versions)
+    fields["calls"] = [Call(**call) for call in fields["calls"]]
+    return Drawn(Episode(**fields), versions)
