@@ -83,7 +83,7 @@ def test_an_expert_that_only_some_ranks_use(pool):
         from verl_like.models.blocks import arrange_blocks, blocks_of
         from verl_like.models.heads import language_head
         from verl_like.models.packed_model import PackedModel
-        from verl_like.models.packing import Packed
+        from verl_like.models.packing import pack
         from verl_like.parallel import fsdp
 
         model, plan = ModelSource(folder).skeleton(), ModelPlan(shard_size=2)
@@ -95,7 +95,7 @@ def test_an_expert_that_only_some_ranks_use(pool):
         for parameter in model.parameters():
             nn.init.normal_(parameter.to_local(), std=0.1)
         batch = random_batch(prompt_lengths=[3 + 20 * rank.index], n=1, longest=3)
-        root(Packed(batch, rank.device))["log_probs"].sum().backward()
+        root(pack(batch, rank.device))["log_probs"].sum().backward()
         return [float(expert.weight.grad.full_tensor().norm()) for expert in blocks_of(model)[0].mlp.experts]
 
     folder = str(tiny())
