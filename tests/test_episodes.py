@@ -5,67 +5,12 @@ import time
 import numpy as np
 import pytest
 
-from support.agents import call, gsm8k_rows, tool_file
-from support.models import EOS, tiny
-from support.runs import ROOT, toy_rows, write_rows
+from support.agents import call, gsm8k_rows
+from support.episodes import Stage, encoded, text_of
+from support.runs import ROOT, toy_rows
 from verl_like.agents.calculator import calculator
-from verl_like.agents.episode import Task
 from verl_like.agents.guard import BadCall
-from verl_like.agents.registry import Agents
-from verl_like.agents.runner import EpisodeRunner
-from verl_like.config.load import load_part
-from verl_like.data.prompts import Prompts
-from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import InputError, RunError
-from verl_like.rollout.engine import Completion
-
-TOKENIZER = Tokenizer(tiny())
-
-
-def encoded(text):
-    return TOKENIZER.encode([text], [True])[0]
-
-
-def text_of(episode, sampled=None):
-    ids = episode.token_ids if sampled is None else episode.token_ids[episode.mask == sampled]
-    return TOKENIZER.decode(ids.tolist(), special_tokens=True)
-
-
-class Stage:
-    def __init__(self, folder, rows=None, tool=("support.agents.Probe", "probe"), own=None, data=None, **settings):
-        tools = {"tool_config_path": tool_file(folder, *tool, **own or {})} if tool else {}
-        files = {"train_files": write_rows(folder / "rows.jsonl", rows or toy_rows(8)), "max_prompt_length": 600}
-        config = load_part({"actor_rollout_ref.rollout.multi_turn": tools | settings, "data": files | (data or {})})
-        self.agents = Agents(config, TOKENIZER)
-        self.agents.check()
-        self.prompts = Prompts(config.data, TOKENIZER, "train", self.agents.tools_for)
-        self.runner, self.requests = EpisodeRunner(self.agents, 2000), []
-
-    def episodes(self, *scripts, budget=1000):
-        """Each script is what the model says in its turns, as text or ids. Episodes come as they end."""
-        turns, prompts = [iter(script) for script in scripts], [self.prompts[index] for index in range(len(scripts))]
-        self.runner.start(
-            [
-                Task(i, p.ids, budget, log_probs=True, agent="tool_agent", row=self.agents.row_of(p))
-                for i, p in enumerate(prompts)
-            ]
-        )
-        completions = []
-        while self.runner.busy:
-            requests, ended = self.runner.exchange(completions, idle=True)
-            self.requests, completions = self.requests + requests, []
-            for request in requests:
-                owner = next(
-                    i for i, p in enumerate(prompts) if np.array_equal(p.ids, request.prompt_ids[: len(p.ids)])
-                )
-                said = next(turns[owner])
-                ids = np.array(
-                    [*(encoded(said) if isinstance(said, str) else said), EOS][: request.max_tokens], np.int32
-                )
-                completions.append(
-                    Completion(request.id, ids, -np.ones(len(ids)), "stop" if ids[-1] == EOS else "length")
-                )
-            yield from ended
 
 
 def test_sampled_ids_are_kept_and_the_templates_glue_is_masked(tmp_path):

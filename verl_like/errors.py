@@ -44,16 +44,21 @@ def excerpt(text: str, limit: int) -> str:
     return printable(f"{text[:half]} [... {len(text) - 2 * half:,} characters left out ...] {text[-half:]}")
 
 
-def summary(error: BaseException) -> str:
+def summary(error: BaseException, limit: int = 200) -> str:
     """An exception of other people's code, on one short line."""
     message = " ".join(str(error).split())
-    return printable(f"{type(error).__name__}: {message[:200]}")
+    return printable(f"{type(error).__name__}: {message[:limit]}")
 
 
 def users_traceback(error: BaseException) -> str:
     """The traceback of an exception in a user's code, with its causes: printable, and of bounded length."""
     described = traceback.TracebackException.from_exception(error)
-    while described.stack and _PACKAGE in Path(described.stack[0].filename).parents:
-        del described.stack[0]  # our own frames, which led to the user's code
+    while described.stack and _leads_to_users_code(described.stack[0]):
+        del described.stack[0]
     parts = [excerpt(part, _MESSAGE_CHARACTERS) for part in described.format()]
     return excerpt("".join(parts).rstrip(), _TRACEBACK_CHARACTERS)
+
+
+def _leads_to_users_code(frame: traceback.FrameSummary) -> bool:
+    path = Path(frame.filename)
+    return _PACKAGE in path.parents or path.parent.name == "asyncio"

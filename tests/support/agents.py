@@ -1,9 +1,10 @@
-"""Tools and loops as users write them for verl, and a scripted engine to run them against."""
+"""Tools and loops as users write them for verl."""
 
 import asyncio
 import json
 import os
 import random
+import sys
 import threading
 import time
 
@@ -12,6 +13,7 @@ from verl_like import compat
 compat.install()
 
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, register  # noqa: E402
+from verl.interactions.base import BaseInteraction  # noqa: E402
 from verl.tools.base_tool import BaseTool  # noqa: E402
 from verl.tools.gsm8k_tool import Gsm8kTool  # noqa: E402
 from verl.tools.schemas import ToolResponse  # noqa: E402
@@ -42,6 +44,8 @@ class Probe(BaseTool):
     async def execute(self, instance_id, parameters, **keywords):
         if parameters.get("fail"):
             raise ConnectionError("down")
+        if parameters.get("exit"):
+            sys.exit(3)
         if parameters.get("block"):
             self.unblocked.wait(60)
         await asyncio.sleep(parameters.get("sleep", 0))
@@ -60,6 +64,41 @@ class OldTool(BaseTool):
 
     async def execute(self, instance_id, parameters, **keywords):
         return f"it is {self.secret}", 0.0, {}
+
+
+class Notebook(BaseTool):
+    """In the form of verl 0.9: it takes no instance id, and keeps its state with the episode."""
+
+    async def create(self, **keywords):
+        return "id", ToolResponse()
+
+    async def execute(self, instance_id, parameters, **keywords):
+        data = keywords["agent_data"]
+        data.extra_fields.setdefault("notes", []).append([data.assistant_turns, len(data.messages), data.image_data])
+        return ToolResponse(text=data.messages[-1]["tool_calls"][0]["function"]["name"]), None, {}
+
+
+class Game(BaseInteraction):
+    """It does what the model's last message says, and repeats any other."""
+
+    async def generate_response(self, instance_id, messages, **keywords):
+        said = messages[-1]["content"]
+        if said == "raise" or self.config.get("broken"):
+            raise ValueError("\x1b[2Jno such move")
+        if said == "exit":
+            sys.exit(3)
+        if said == "hang":
+            await asyncio.sleep(60)
+        if said == "nothing":
+            return None
+        return said == "right", self.config.get("reply", said), float(said == "right"), {}
+
+
+def game_file(folder, **config):
+    (folder / "game.yaml").write_text(
+        json.dumps({"interaction": [{"class_name": f"{__name__}.Game", "config": config}]})
+    )
+    return str(folder / "game.yaml")
 
 
 class LoggedTool(Gsm8kTool):

@@ -10,10 +10,16 @@ from verl_like.agents.tools import function_tool
 
 LONGEST = 500
 OPERATIONS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow,
-    ast.USub: operator.neg, ast.UAdd: operator.pos,
-}  # fmt: skip
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
 
 
 @function_tool
@@ -23,10 +29,12 @@ def calculator(expression: str) -> str:
     Args:
         expression: Numbers, brackets and + - * / // % **, such as (3 + 4) * 2.5
     """
+    text = str(expression).strip().replace("^", "**")
     try:
-        if len(text := str(expression).strip().replace("^", "**")) > LONGEST:
+        if len(text) > LONGEST:
             raise ValueError(f"it has over {LONGEST} characters")
-        return f"{_value(ast.parse(text, mode='eval').body):.15g}"
+        tree = ast.parse(text, mode="eval")
+        return f"{_value(tree.body):.15g}"
     except (SyntaxError, ValueError, TypeError, ArithmeticError, RecursionError) as error:
         raise BadCall(f"this cannot be computed: {error}") from None
 

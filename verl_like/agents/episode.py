@@ -24,6 +24,7 @@ class Call:
     result: Literal["ok", "error", "timeout", "mistake", "dropped"]
     seconds: float = 0.0
     of_interaction: bool = False
+    detail: str = ""  # of an error or a timeout, fit for the console
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,3 +36,4 @@ class Episode(Completion):
     extra_fields: dict[str, Any]
     calls: list[Call]
     messages: list[dict[str, Any]] = field(default_factory=list)  # the turns after the prompt; only from `tool_agent`
+    broken_by: Call | None = None  # the failure of an interaction that cut it short

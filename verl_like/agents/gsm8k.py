@@ -33,7 +33,8 @@ class Gsm8kTool(BaseTool):
     async def execute(self, instance_id: str, parameters: dict[str, Any], **keywords: Any) -> Any:
         answer = str(parameters.get("answer", ""))
         score = gsm8k.compute_score(answer, self._truths[instance_id], method="flexible")
-        return ToolResponse(text=f"The reward for {answer} is {score}."), 0.0 if score else NO_PROGRESS, {}
+        step_reward = 0.0 if score else NO_PROGRESS
+        return ToolResponse(text=f"The reward for {answer} is {score}."), step_reward, {}
 
     async def release(self, instance_id: str, **keywords: Any) -> None:
         del self._truths[instance_id]
@@ -47,4 +48,5 @@ class Gsm8kInteraction(BaseInteraction):
             raise InputError("A row lacks extra_info.interaction_kwargs.ground_truth.")
         score = gsm8k.compute_score(messages[-1]["content"], ground_truth)
         reply = "That is right." if score else "That is not right. Check your work, and answer again."
-        return bool(score), reply, score, {}
+        ends = bool(score)
+        return ends, reply, score, {}

@@ -1,4 +1,4 @@
-"""Simulated users. One speaks after each turn of the model that has no tool call."""
+"""Interactions: simulated users and environments. One speaks after each turn of the model that has no tool call."""
 
 import uuid
 from typing import Any
@@ -31,13 +31,13 @@ class BaseInteraction:
 
 
 def load_interactions(config: MultiTurnConfig) -> dict[str, BaseInteraction]:
-    found = {}
+    interactions = {}
     key = "actor_rollout_ref.rollout.multi_turn.interaction_config_path"
     for place, entry in entries(config.interaction_config_path, key, "interaction", "class_name"):
         with building(place):
-            kind = load_named(entry["class_name"], place)
-            name = entry.get("name") or kind.__name__.removesuffix("Interaction").lower()
-            if name in found:
+            interaction_class = load_named(entry["class_name"], place)
+            name = entry.get("name") or interaction_class.__name__.removesuffix("Interaction").lower()
+            if name in interactions:
                 raise InputError(f"{place}: two interactions are named {name}.")
-            found[name] = kind(config=(entry.get("config") or {}) | {"name": name})
-    return found
+            interactions[name] = interaction_class(config=(entry.get("config") or {}) | {"name": name})
+    return interactions

@@ -1,51 +1,141 @@
-"""A cap on the calls that run at once, which all engines share."""
+"""Calling users' tools so that none can hold up another, or hang the run."""
 
 import asyncio
+import contextlib
+import threading
 import time
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
 
 from torch.distributed import Store
 
-POLL_SECONDS = 0.01
+from verl_like.agents.episode import Call
+from verl_like.agents.guard import BadCall
+from verl_like.agents.shared_cap import SharedCap
+from verl_like.config.agents import MultiTurnConfig
+from verl_like.errors import InputError, RunError, excerpt, summary, users_traceback
+
+Work = Callable[[], Coroutine[Any, Any, Any]]
 
 
-class SharedCap:
-    """A semaphore in the store that the ranks share. Caps with one `key` count together, in any process."""
+@dataclass(frozen=True)
+class CallResult:
+    call: Call
+    returned: Any = None
+    error: str | None = None  # what went wrong, in the words that the model is told
 
-    def __init__(self, store: Store, key: str, size: int, patience: float) -> None:
-        self.size = size
-        self._store = store
-        self._running_key = f"caps/{key}/running"
-        self._started_key = f"caps/{key}/started"
-        self._patience = patience
-        self._queue = asyncio.Lock()  # only the first in this engine's queue asks the store
-        self._started = 0  # calls so far, as last seen
-        self._started_seen_at = time.monotonic()
 
-    async def acquire(self) -> bool:
-        """False if the calls that hold the places have all run for over `patience` seconds."""
-        async with self._queue:
-            while not self._take_place():
-                if self._seconds_since_a_start() > self._patience:
-                    return False
-                await asyncio.sleep(POLL_SECONDS)
-            return True
+class CallLimits:
+    """A cap, a deadline and a count of failures for one tool. Those of one `name` and one `store` share their cap."""
 
-    def release(self) -> None:
-        """From any thread."""
-        self._store.add(self._running_key, -1)
+    def __init__(
+        self, name: str, tool_config: Mapping[str, Any], config: MultiTurnConfig, store: Store, holder: str = ""
+    ) -> None:
+        self._name = name
+        self._most_failures = config.max_consecutive_failures
+        self._timeout = float(tool_config.get("timeout") or config.tool_timeout)
+        size = tool_config.get("max_concurrency") or config.max_concurrent_calls
+        if not isinstance(size, int | float) or size < 1:
+            raise InputError(f"{name}: config.max_concurrency must be a number of at least 1, not {size!r}.")
+        # A call that has timed out gets as long again to end.
+        self._cap = SharedCap(store, name, int(size), patience=2 * self._timeout, holder=holder)
+        self._shared_loop = bool(tool_config.get("shared_loop"))
+        self._failures_in_a_row = 0
+        self.pending = 0  # calls that run, or wait for a place
 
-    def _take_place(self) -> bool:
-        if self._store.add(self._running_key, 0) >= self.size:
-            return False
-        if self._store.add(self._running_key, 1) > self.size:  # another engine was faster
-            self.release()
-            return False
-        self._store.add(self._started_key, 1)
-        return True
+    async def run(self, work: Work) -> CallResult:
+        self.pending += 1
+        try:
+            if await self._cap.acquire():
+                return await self._run_in_time(work)
+            problem = f"all {self._cap.size} place(s) are held by calls that timed out and still run"
+            return self._failed(Call(self._name, "timeout", detail=problem), problem)
+        finally:
+            self.pending -= 1
 
-    def _seconds_since_a_start(self) -> float:
-        started = self._store.add(self._started_key, 0)
-        if started != self._started:
-            self._started = started
-            self._started_seen_at = time.monotonic()
-        return time.monotonic() - self._started_seen_at
+    async def _run_in_time(self, work: Work) -> CallResult:
+        run = _on_this_loop if self._shared_loop else _in_a_thread
+        start = time.monotonic()
+        deadline = asyncio.timeout(self._timeout)
+        try:
+            async with deadline:
+                returned = await run(work, self._cap.release)
+        except BadCall as error:
+            return CallResult(Call(self._name, "mistake", time.monotonic() - start), error=str(error))
+        except RunError:
+            raise
+        except Exception as error:
+            seconds = time.monotonic() - start
+            if deadline.expired():
+                problem = f"no answer within {self._timeout:g} s"
+                return self._failed(Call(self._name, "timeout", seconds, detail=problem), problem)
+            call = Call(self._name, "error", seconds, detail=users_traceback(error))
+            return self._failed(call, f"{type(error).__name__}: {error}")
+        self._failures_in_a_row = 0
+        return CallResult(Call(self._name, "ok", time.monotonic() - start), returned)
+
+    def _failed(self, call: Call, problem: str) -> CallResult:
+        self._failures_in_a_row += 1
+        if self._failures_in_a_row >= self._most_failures:
+            traceback = f"\n{call.detail}" if call.result == "error" else ""
+            raise RunError(
+                f"{self._name} has failed {self._failures_in_a_row} times in a row (actor_rollout_ref.rollout."
+                f"multi_turn.max_consecutive_failures), last with: {excerpt(problem, 200)}{traceback}"
+            )
+        return CallResult(call, error=problem)
+
+
+def _as_exception(error: BaseException) -> Exception:
+    """`sys.exit` and its like would end more than the one call."""
+    if isinstance(error, Exception):
+        return error
+    return RuntimeError(summary(error)).with_traceback(error.__traceback__)
+
+
+async def _on_this_loop(work: Work, on_end: Callable[[], None]) -> Any:
+    try:
+        return await work()
+    except (SystemExit, KeyboardInterrupt) as error:
+        raise _as_exception(error) from None
+    except asyncio.CancelledError as error:
+        task = asyncio.current_task()
+        if task and task.cancelling():
+            raise
+        raise _as_exception(error) from None  # it came from something that the tool awaited
+    finally:
+        on_end()
+
+
+async def _in_a_thread(work: Work, on_end: Callable[[], None]) -> Any:
+    """On a loop of its own, where even a coroutine that blocks holds up nothing. A cancellation is passed on.
+
+    `on_end` is called when the work has really ended, which may be long after a cancellation.
+    """
+    outcome: Future[Any] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(loop.run_until_complete(task))
+        except BaseException as error:
+            outcome.set_exception(_as_exception(error))
+        try:
+            loop.run_until_complete(loop.shutdown_default_executor())  # waits for `asyncio.to_thread`
+        finally:
+            loop.close()
+            on_end()
+
+    try:
+        loop = asyncio.new_event_loop()
+        task = loop.create_task(work())
+        threading.Thread(target=run, daemon=True).start()
+    except Exception:  # the process is out of files or threads
+        on_end()
+        raise
+    try:
+        return await asyncio.wrap_future(outcome)
+    finally:
+        with contextlib.suppress(RuntimeError):  # its loop has closed already
+            loop.call_soon_threadsafe(task.cancel)

@@ -9,7 +9,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from verl_like.errors import InputError
+from verl_like.errors import InputError, summary
 
 
 def entries(path: str | None, key: str, section: str | None, required: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -23,7 +23,8 @@ def entries(path: str | None, key: str, section: str | None, required: str) -> I
         raise InputError(f"{key}: {file} cannot be read: {' '.join(str(error).split())}") from None
     listed = tree.get(section) if isinstance(tree, dict) else tree
     if not isinstance(listed, list) or not listed:
-        raise InputError(f"{key}: {file} must hold a list" + (f" under `{section}`." if section else "."))
+        where = f" under `{section}`" if section else ""
+        raise InputError(f"{key}: {file} must hold a list{where}.")
     for number, entry in enumerate(listed, 1):
         place = f"{key}: {file}, entry {number}"
         if not isinstance(entry, dict) or not isinstance(entry.get(required), str):
@@ -38,5 +39,5 @@ def building(place: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except Exception as error:
-        raise InputError(f"{place} cannot be built: {type(error).__name__}: {' '.join(str(error).split())}") from None
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{place} cannot be built: {summary(error, 1000)}") from None

@@ -34,7 +34,13 @@ class TokenOutput(list[int]):
 
     def __init__(self, token_ids: list[int], log_probs: list[float] | None, stop_reason: str) -> None:
         super().__init__(token_ids)
-        self.token_ids, self.log_probs, self.stop_reason = token_ids, log_probs, stop_reason
+        self.token_ids = token_ids
+        self.log_probs = log_probs
+        self.stop_reason = stop_reason
+        # verl's loops read these three.
+        self.routed_experts = None
+        self.num_preempted = None
+        self.extra_fields: dict[str, Any] = {}
 
 
 class AgentLoopBase:
@@ -43,8 +49,13 @@ class AgentLoopBase:
     def __init__(
         self, trainer_config: Any, server_manager: Any, tokenizer: Any, processor: Any = None, **keywords: Any
     ) -> None:
-        self.config, self.rollout_config = trainer_config.config, trainer_config.config.actor_rollout_ref.rollout
-        self.server_manager, self.tokenizer, self.processor = server_manager, tokenizer, processor
+        self.config = trainer_config.config
+        self.rollout_config = self.config.actor_rollout_ref.rollout
+        self.data_config = self.config.data
+        self.apply_chat_template_kwargs = self.data_config.apply_chat_template_kwargs
+        self.server_manager = server_manager
+        self.tokenizer = tokenizer
+        self.processor = processor
         self.loop = asyncio.get_running_loop()
 
     @classmethod
@@ -55,14 +66,19 @@ class AgentLoopBase:
         """`row` has the row's columns, with the messages in `raw_prompt`."""
         raise NotImplementedError
 
-    async def apply_chat_template(self, messages: list[dict[str, Any]], tools: Any = None, **unused: Any) -> list[int]:
+    async def apply_chat_template(
+        self, messages: list[dict[str, Any]], tools: Any = None, remove_system_prompt: bool = False, **unused: Any
+    ) -> list[int]:
+        """The ids of a whole prompt. With `remove_system_prompt`, those of replies that follow a turn of the model."""
+        if remove_system_prompt:
+            return self.server_manager.toolbox.tokenizer.after_turn(messages)
         return self.server_manager.prompt_ids(messages, tools)
 
 
 def register(name: str) -> Callable[[type[AgentLoopBase]], type[AgentLoopBase]]:
-    def add(kind: type[AgentLoopBase]) -> type[AgentLoopBase]:
-        REGISTERED[name] = kind
-        return kind
+    def add(loop_class: type[AgentLoopBase]) -> type[AgentLoopBase]:
+        REGISTERED[name] = loop_class
+        return loop_class
 
     return add
 

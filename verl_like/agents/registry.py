@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,38 +24,55 @@ log = logging.getLogger(__name__)
 KEY = "actor_rollout_ref.rollout.agent"
 
 
+@dataclass(frozen=True)
+class _LoopSpec:
+    loop_class: type[AgentLoopBase]
+    keywords: dict[str, Any] = field(default_factory=dict)  # the rest of its entry in the YAML file
+
+
 class Agents:
-    def __init__(self, config: Config, tokenizer: Tokenizer, store: Store | None = None) -> None:
-        """`store` is the one that all engines share."""
-        self.toolbox = Toolbox(config.rollout.multi_turn, tokenizer, store or HashStore())
+    def __init__(self, config: Config, tokenizer: Tokenizer, store: Store | None = None, holder: str = "") -> None:
+        """`store` is the one that all engines share. `holder` names this engine, with the same name after a restart."""
+        self.toolbox = Toolbox(config, tokenizer, store or HashStore(), holder)
+        self._tokenizer = tokenizer
         self._settings = config.as_omegaconf()
-        rollout, data = self._settings.actor_rollout_ref.rollout, config.data
-        rollout.prompt_length, rollout.response_length = data.max_prompt_length, data.max_response_length
+        self._settings.actor_rollout_ref.rollout.prompt_length = config.data.max_prompt_length
+        self._settings.actor_rollout_ref.rollout.response_length = config.data.max_response_length
         self._default = config.rollout.agent.default_agent_loop or ""
-        self._loops: dict[str, tuple[type[AgentLoopBase], dict[str, Any]]] = {
-            "single_turn_agent": (SingleTurnLoop, {}),
-            "tool_agent": (ToolLoop, {}),
-        }
+        self._loops = {"single_turn_agent": _LoopSpec(SingleTurnLoop), "tool_agent": _LoopSpec(ToolLoop)}
         path = config.rollout.agent.agent_loop_config_path
         for place, entry in entries(path, f"{KEY}.agent_loop_config_path", None, "_target_"):
             with building(place):
-                kind = load_named(entry.pop("_target_"), place)
-                names = [entry.pop("name")] if "name" in entry else [n for n, k in REGISTERED.items() if k is kind]
-                offered = {"config": self._settings, "tokenizer": tokenizer.backend, "processor": tokenizer.processor}
-                takes = inspect.signature(kind.init_class).parameters
-                everything = any(each.kind is each.VAR_KEYWORD for each in takes.values())
-                kind.init_class(**{k: v for k, v in (offered | entry).items() if everything or k in takes})
-                self._loops |= dict.fromkeys(names, (kind, entry))
+                self._add_loop(entry, place)
+
+    def _add_loop(self, entry: dict[str, Any], place: str) -> None:
+        loop_class = load_named(entry.pop("_target_"), place)
+        if "name" in entry:
+            names = [entry.pop("name")]
+        else:
+            names = [name for name, registered in REGISTERED.items() if registered is loop_class]
+        offered = {"config": self._settings, "tokenizer": self._tokenizer.backend}
+        offered |= {"processor": self._tokenizer.processor} | entry
+        parameters = inspect.signature(loop_class.init_class).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            offered = {name: value for name, value in offered.items() if name in parameters}
+        loop_class.init_class(**offered)
+        for name in names:
+            self._loops[name] = _LoopSpec(loop_class, entry)
 
     def check(self) -> None:
         """What can be known before any row is read."""
         if self._default not in self._loops:
             raise InputError(f"{KEY}.default_agent_loop={self._default} is none of {', '.join(self._loops)}.")
-        for role in ["tool"] * bool(self.toolbox.tools) + ["user"] * bool(self.toolbox.interactions):
-            self.toolbox.tokenizer.after_turn([{"role": role, "content": MARK}])
-        if self.toolbox.tools and not self.toolbox.tokenizer.shows_tools(self.toolbox.schemas):
+        # `after_turn` raises if the template cannot show such a reply.
+        if self.toolbox.interactions:
+            self._tokenizer.after_turn([{"role": "user", "content": MARK}])
+        if not self.toolbox.tools:
+            return
+        self._tokenizer.after_turn([{"role": "tool", "content": MARK}])
+        if not self._tokenizer.shows_tools(self.toolbox.schemas({})):
             log.warning("The chat template ignores tools, so only the prompts themselves can describe them.")
-        if self.toolbox.tools and self._default == "single_turn_agent":
+        if self._default == "single_turn_agent":
             log.warning("Tools run only for rows whose agent_name is tool_agent: %s.default_agent_loop is set.", KEY)
 
     def name_for(self, record: Record) -> str:
@@ -69,32 +87,45 @@ class Agents:
             return []
         if not is_chat:
             raise record.error("tool_agent needs a list of messages. For strings, set data.plain_prompts=user.")
-        given = self._given(record, "interaction_kwargs")
-        if self.toolbox.interactions and self.toolbox.interaction_name(given) not in self.toolbox.interactions:
-            names = ", ".join(self.toolbox.interactions)
-            raise record.error(f"extra_info.interaction_kwargs.name must be one of {names}.")
-        if not self._given(record, "tools_kwargs") and record.mapping("extra_info").get("need_tools_kwargs"):
+        extra_info = record.mapping("extra_info")
+        interactions = self.toolbox.interactions
+        interaction = self.toolbox.interaction_name(_keywords(record, "interaction_kwargs"))
+        if interactions and interaction not in interactions:
+            raise record.error(f"extra_info.interaction_kwargs.name must be one of {', '.join(interactions)}.")
+        if not _keywords(record, "tools_kwargs") and extra_info.get("need_tools_kwargs"):
             raise record.error("extra_info.need_tools_kwargs is set, but extra_info.tools_kwargs is empty.")
-        return self.toolbox.schemas
+        self._check_selection(record, extra_info.get("tool_selection"))
+        return self.toolbox.schemas(extra_info)
+
+    def _check_selection(self, record: Record, selection: Any) -> None:
+        names = list(self.toolbox.tools)
+        if not selection or not names:
+            return
+        if not isinstance(selection, list) or any(name not in names for name in selection):
+            raise record.error(
+                f"extra_info.tool_selection must list some of the tools {', '.join(names)}, not {selection!r:.100}."
+            )
 
     def row_of(self, prompt: Prompt) -> dict[str, Any]:
         """What a loop's `run` gets."""
-        lifted = {name: self._given(prompt.record, name) for name in ("tools_kwargs", "interaction_kwargs")}
-        known = {
+        return prompt.record.columns | {
             "raw_prompt": prompt.content,
             "extra_info": prompt.extra_info,
             "index": prompt.extra_info.get("index", 0),
+            "tools_kwargs": _keywords(prompt.record, "tools_kwargs"),
+            "interaction_kwargs": _keywords(prompt.record, "interaction_kwargs"),
         }
-        return prompt.record.columns | known | lifted
 
     def loop(self, name: str, session: Any) -> AgentLoopBase:
-        kind, keywords = self._loops[name]
-        settings, tokenizer = SimpleNamespace(config=self._settings), self.toolbox.tokenizer
-        return kind(settings, session, tokenizer.backend, tokenizer.processor, **keywords)
+        spec = self._loops[name]
+        trainer_config = SimpleNamespace(config=self._settings)
+        tokenizer = self._tokenizer
+        return spec.loop_class(trainer_config, session, tokenizer.backend, tokenizer.processor, **spec.keywords)
 
-    @staticmethod
-    def _given(record: Record, name: str) -> dict[str, Any]:
-        value = record.columns.get(name) or record.mapping("extra_info").get(name) or {}
-        if not isinstance(value, dict):
-            raise record.error(f"extra_info.{name} must be an object, not {type(value).__name__}.")
-        return without_nulls(value)
+
+def _keywords(record: Record, name: str) -> dict[str, Any]:
+    """From a column of this name, or else from `extra_info`."""
+    value = record.columns.get(name) or record.mapping("extra_info").get(name) or {}
+    if not isinstance(value, dict):
+        raise record.error(f"extra_info.{name} must be an object, not {type(value).__name__}.")
+    return without_nulls(value)

@@ -3,7 +3,6 @@
 import copy
 import inspect
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,10 @@ import numpy as np
 from verl_like.agents.episode import Call, Episode, Task
 from verl_like.agents.loops import AgentLoopBase, AgentLoopOutput, TokenOutput
 from verl_like.agents.toolbox import Toolbox
-from verl_like.errors import InputError
-from verl_like.rollout.engine import Completion, FinishReason, Request, Sampling, seeds_of
+from verl_like.data.tokenizer import Messages
+from verl_like.errors import InputError, RunError, users_traceback
+from verl_like.rewards.outcome import plain
+from verl_like.rollout.engine import Completion, FinishReason, Request, seeds_of
 
 
 class Session:
@@ -25,72 +26,121 @@ class Session:
         self.task = task
         self._max_length = max_length
         self._complete = complete
-        self.budget = min(task.max_tokens, max_length - len(task.prompt_ids))
-        self.calls: list[Call] = []
-        self.finish_reason: FinishReason = "stop"
         self._turn = 0
+        self.budget = min(task.max_tokens, max_length - len(task.prompt_ids))
+        # The built-in loops fill these in for the episode.
+        self.calls: list[Call] = []
+        self.messages: Messages = []
+        self.broken_by: Call | None = None
+        self.finish_reason: FinishReason = "stop"
 
     async def run(self, make_loop: Callable[[str, "Session"], AgentLoopBase]) -> Episode:
-        loop = make_loop(self.task.agent, self)
-        sampling = self.task.sampling
         row = copy.deepcopy(self.task.row)
-        parameters = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k or -1}
-        if next(iter(inspect.signature(loop.run).parameters)) == "messages":  # verl 0.5
-            return self._episode(await loop.run(row["raw_prompt"], parameters))  # type: ignore[call-arg]
-        return self._episode(await loop.run(parameters, **row))
+        try:
+            loop = make_loop(self.task.agent, self)
+            first_parameter = next(iter(inspect.signature(loop.run).parameters))
+            if first_parameter == "messages":  # verl 0.5
+                output = await loop.run(row["raw_prompt"], self._sampling_params())  # type: ignore[call-arg]
+            else:
+                output = await loop.run(self._sampling_params(), **row)
+        except SystemExit as error:  # it would end the event loop, and every other episode would wait for ever
+            raise RunError(f"The agent loop {self.task.agent} tried to exit:\n{users_traceback(error)}") from None
+        return self._episode(output)
 
-    def prompt_ids(self, messages: list[dict[str, Any]], tools: Any = None) -> list[int]:
-        if messages == self.task.row["raw_prompt"] and self.task.images:
+    def prompt_ids(self, messages: Messages, tools: Any = None) -> list[int]:
+        """Special tokens in the replies that a loop has added to the row's messages stay text."""
+        from_row = self.task.row["raw_prompt"]
+        if messages == from_row and self.task.images:
             return self.task.prompt_ids.tolist()
         tokenizer = self.toolbox.tokenizer
-        return tokenizer.encode([tokenizer.render(messages, tools=tools)], [True])[0]
+        chat = []
+        model_has_spoken = False
+        for message in messages:
+            is_reply = message["role"] == "tool" or (message["role"] == "user" and model_has_spoken)
+            if is_reply and isinstance(message["content"], str) and message not in list(from_row):
+                message = message | {"content": tokenizer.as_text(message["content"])}
+            model_has_spoken = model_has_spoken or message["role"] == "assistant"
+            chat.append(message)
+        return tokenizer.encode([tokenizer.render(chat, tools=tools)], [True])[0]
 
     async def generate(
         self, request_id: Any = None, *, prompt_ids: list[int], sampling_params: dict[str, Any], **unused: Any
     ) -> TokenOutput:
         """With the row's images, if it has any."""
-        task, ids = self.task, np.array(prompt_ids, np.int32)
-        given = {name: value for name, value in sampling_params.items() if value is not None}
-        room = min(given.get("max_tokens", given.get("max_new_tokens", task.max_tokens)), self._max_length - len(ids))
-        if room < 1:
+        task = self.task
+        ids = np.array(prompt_ids, np.int32)
+        parameters = {name: value for name, value in sampling_params.items() if value is not None}
+        max_tokens = parameters.pop("max_new_tokens", task.max_tokens)  # SGLang's name
+        max_tokens = min(parameters.pop("max_tokens", max_tokens), self._max_length - len(ids))
+        if max_tokens < 1:
             self.finish_reason = "length"
             return TokenOutput([], [], "length")
         self._check_images(ids)
-        own = task.sampling
-        temperature, top_k = given.get("temperature", own.temperature), max(given.get("top_k", own.top_k), 0)
-        sampling = Sampling(temperature, top_k, given.get("top_p", own.top_p), own.ignore_eos)
-        seed = seeds_of((task.seed, self._turn), 1)[0] if self._turn else task.seed
+        request = Request(
+            id=task.id,
+            prompt_ids=ids,
+            max_tokens=max_tokens,
+            sampling=task.sampling.with_parameters(parameters),
+            seed=self._next_seed(),
+            log_probs=task.log_probs or bool(parameters.get("logprobs")),
+            images=task.images,
+        )
+        completion = await self._complete(request)
+        self.finish_reason = completion.finish_reason
+        log_probs = None if completion.log_probs is None else completion.log_probs.tolist()
+        return TokenOutput(completion.token_ids.tolist(), log_probs, completion.finish_reason)
+
+    def _sampling_params(self) -> dict[str, Any]:
+        """The five that verl gives a loop, and the others where they are set."""
+        sampling = self.task.sampling
+        parameters: dict[str, Any] = {
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "repetition_penalty": sampling.repetition_penalty,
+            "logprobs": self.task.log_probs,
+        }
+        if sampling.min_p:
+            parameters["min_p"] = sampling.min_p
+        if sampling.stop:
+            parameters["stop"] = list(sampling.stop)
+        if sampling.stop_token_ids:
+            parameters["stop_token_ids"] = list(sampling.stop_token_ids)
+        return parameters
+
+    def _next_seed(self) -> int:
+        turn = self._turn
         self._turn += 1
-        request = Request(task.id, ids, room, sampling, seed, task.log_probs, task.images)
-        ended = await self._complete(replace(request, log_probs=task.log_probs or bool(given.get("logprobs"))))
-        self.finish_reason = ended.finish_reason
-        log_probs = None if ended.log_probs is None else ended.log_probs.tolist()
-        return TokenOutput(ended.token_ids.tolist(), log_probs, ended.finish_reason)
+        return seeds_of((self.task.seed, turn), 1)[0] if turn else self.task.seed
 
     def _check_images(self, ids: np.ndarray) -> None:
         if self.task.images and not np.array_equal(ids[: len(self.task.prompt_ids)], self.task.prompt_ids):
             raise InputError(f"The agent loop {self.task.agent} changed a prompt with images; it may only extend it.")
 
     def _episode(self, output: AgentLoopOutput) -> Episode:
-        prompt, ids = np.array(output.prompt_ids, np.int32), np.array(output.response_ids, np.int32)
+        prompt_ids = np.array(output.prompt_ids, np.int32)
+        ids = np.array(output.response_ids, np.int32)
         mask = np.array(output.response_mask, bool)
         log_probs = np.array(output.response_logprobs or np.full(len(ids), np.nan), np.float32)
-        if not len(ids) == len(mask) == len(log_probs) or not 0 < len(prompt) < self._max_length:
+        lengths_agree = len(ids) == len(mask) == len(log_probs)
+        if not lengths_agree or not 0 < len(prompt_ids) < self._max_length:
             raise InputError(
-                f"The agent loop {self.task.agent} returned a prompt of {len(prompt)} tokens, and {len(ids)} ids with "
-                f"{len(mask)} mask entries and {len(log_probs)} log-probs."
+                f"The agent loop {self.task.agent} returned a prompt of {len(prompt_ids)} tokens, and {len(ids)} ids "
+                f"with {len(mask)} mask entries and {len(log_probs)} log-probs."
             )
-        self._check_images(prompt)
-        limit = min(self.task.max_tokens, self._max_length - len(prompt))
+        self._check_images(prompt_ids)
+        limit = min(self.task.max_tokens, self._max_length - len(prompt_ids))
         return Episode(
             id=self.task.id,
             token_ids=ids[:limit],
             log_probs=np.where(mask, log_probs, np.nan)[:limit],
             finish_reason="length" if len(ids) > limit else self.finish_reason,
-            prompt_ids=prompt,
+            prompt_ids=prompt_ids,
             mask=mask[:limit],
             num_turns=output.num_turns,
             reward=output.reward_score,
-            extra_fields=output.extra_fields,
+            extra_fields=plain(output.extra_fields),  # a tool may have left a live connection in them
             calls=self.calls,
+            messages=self.messages,
+            broken_by=self.broken_by,
         )

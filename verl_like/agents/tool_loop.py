@@ -1,29 +1,35 @@
 """The built-in loops. Sampled ids are kept as they are, and replies are appended with a mask of 0."""
 
 import asyncio
+import contextlib
 import math
-import uuid
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from verl_like.agents import hermes
+from verl_like.agents.agent_data import AgentData
 from verl_like.agents.episode import Call
 from verl_like.agents.guard import BadCall
-from verl_like.agents.loops import AgentLoopBase, AgentLoopOutput
+from verl_like.agents.loops import AgentLoopBase, AgentLoopOutput, TokenOutput
 from verl_like.agents.session import Session
-from verl_like.agents.tools import resolved, use
+from verl_like.agents.simulated_user import SimulatedUser
+from verl_like.agents.tool_calls import ToolReply, call_tool
 from verl_like.data.rows import cut_span
 from verl_like.data.tokenizer import Messages
+
+OPENING_TOKENS = 16  # at the end of a prompt; enough to hold a tag with which the template opens reasoning
 
 
 class SingleTurnLoop(AgentLoopBase):
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentLoopOutput:
-        prompt = self.server_manager.task.prompt_ids.tolist()
-        said = await self.server_manager.generate(prompt_ids=prompt, sampling_params=sampling_params)
-        mask = [1] * len(said)
+        prompt_ids = self.server_manager.task.prompt_ids.tolist()
+        turn = await self.server_manager.generate(prompt_ids=prompt_ids, sampling_params=sampling_params)
         return AgentLoopOutput(
-            prompt_ids=prompt, response_ids=said, response_mask=mask, response_logprobs=said.log_probs, num_turns=2
+            prompt_ids=prompt_ids,
+            response_ids=turn.token_ids,
+            response_mask=[1] * len(turn.token_ids),
+            response_logprobs=turn.log_probs,
+            num_turns=2,
         )
 
 
@@ -31,111 +37,148 @@ class ToolLoop(AgentLoopBase):
     server_manager: Session
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentLoopOutput:
-        self._toolbox = self.server_manager.toolbox
-        self._row = row
-        self._fields: dict[str, list[float]] = {"tool_rewards": [], "turn_scores": []}
-        self._messages: Messages = list(row["raw_prompt"])
-        self._instance: str | None = None
+        session = self.server_manager
+        self._toolbox = session.toolbox
+        self._config = session.toolbox.config
+        self._tools = session.toolbox.selected(row["extra_info"])
+        prompt_ids = session.task.prompt_ids.tolist()
+        self._data = AgentData(
+            messages=list(row["raw_prompt"]),
+            tools_kwargs=row["tools_kwargs"],
+            interaction_kwargs=row["interaction_kwargs"],
+            prompt_ids=list(prompt_ids),
+            encoded_images=session.task.encoded_images,
+        )
+        self._user = SimulatedUser(session, self._data) if self._toolbox.interactions else None
         try:
-            return await self._turns(sampling_params)
+            while await self._round(sampling_params):
+                pass
         finally:
-            if self._instance is not None:
-                await self._ask_user("finalize_interaction", self._instance)
-
-    async def _turns(self, sampling_params: dict[str, Any]) -> AgentLoopOutput:
-        session, limits, tokenizer = self.server_manager, self._toolbox.config, self._toolbox.tokenizer
-        prompt, rounds = session.task.prompt_ids.tolist(), 0
-        ids: list[int] = []
-        mask: list[int] = []
-        log_probs: list[float] = []
-        while True:
-            wanted = sampling_params | {"max_tokens": session.budget - len(ids)}
-            said = await session.generate(prompt_ids=prompt + ids, sampling_params=wanted)
-            ids += said
-            mask += [1] * len(said)
-            log_probs += said.log_probs or [math.nan] * len(said)
-            was_last = rounds + 1 == limits.max_assistant_turns or rounds == limits.max_user_turns
-            if was_last or said.stop_reason != "stop":
-                break
-            if not (replies := await self._replies(tokenizer.decode(said[:-1], special_tokens=True))):
-                break
-            observed = tokenizer.after_turn(replies)
-            if len(ids) + len(observed) >= session.budget:
-                session.finish_reason = "length"
-                break
-            ids += observed
-            mask += [0] * len(observed)
-            log_probs += [math.nan] * len(observed)
-            rounds += 1
+            if self._user:
+                await self._user.close()
+        data = self._data
+        session.messages = data.messages[len(row["raw_prompt"]) :]
         return AgentLoopOutput(
-            prompt_ids=prompt,
-            response_ids=ids,
-            response_mask=mask,
-            response_logprobs=log_probs,
-            num_turns=2 * rounds + 2,
-            extra_fields=dict(self._fields),
+            prompt_ids=prompt_ids,
+            response_ids=data.prompt_ids[len(prompt_ids) :],
+            response_mask=data.response_mask,
+            response_logprobs=data.response_logprobs,
+            num_turns=1 + data.assistant_turns + data.user_turns,
+            extra_fields=data.extra_fields | {"tool_rewards": data.tool_rewards, "turn_scores": data.turn_scores},
         )
 
-    async def _replies(self, text: str) -> Messages:
-        self._messages.append({"role": "assistant", "content": text})
-        calls, most = hermes.calls_in(text) if self._toolbox.tools else [], self._toolbox.config.max_parallel_calls
+    async def _round(self, sampling_params: dict[str, Any]) -> bool:
+        """A turn of the model, and the replies to it. False if the episode has ended."""
+        data = self._data
+        before = self._toolbox.tokenizer.decode(data.prompt_ids[-OPENING_TOKENS:], special_tokens=True)
+        turn = await self._generate(sampling_params)
+        calls = self._read_turn(turn, before)
+        if turn.stop_reason != "stop":
+            return False
+        is_last = data.assistant_turns == self._config.max_assistant_turns
+        is_last = is_last or data.user_turns == self._config.max_user_turns
         if calls:
+            most = 0 if is_last and not self._config.run_last_calls else self._config.max_parallel_calls
             self.server_manager.calls += [Call("", "dropped")] * len(calls[most:])
-            answers = await asyncio.gather(*map(self._call, calls[:most]))
-            self._fields["tool_rewards"] += [reward for _, reward in answers if reward is not None]
-            replies = [{"role": "tool", "content": self._shortened(reply)} for reply, _ in answers]
+            replies = await self._tool_replies(calls[:most])
         else:
-            said = await self._users_turn() if self._toolbox.interactions else None
-            replies = [] if said is None else [{"role": "user", "content": said}]
-        self._messages += replies
-        return replies
+            replies = await self._user_replies()  # also to the last turn, which may earn a score
+        if is_last or not replies:
+            return False
+        return self._add_replies(replies)
 
-    async def _call(self, call: str) -> tuple[str, float | None]:
+    async def _generate(self, sampling_params: dict[str, Any]) -> TokenOutput:
+        data = self._data
+        limited = sampling_params | {"max_tokens": self._tokens_left()}
+        turn = await self.server_manager.generate(prompt_ids=data.prompt_ids, sampling_params=limited)
+        data.prompt_ids += turn.token_ids
+        data.response_ids = turn.token_ids
+        data.response_mask += [1] * len(turn.token_ids)
+        data.response_logprobs += turn.log_probs or [math.nan] * len(turn.token_ids)
+        data.assistant_turns += 1
+        return turn
+
+    def _read_turn(self, turn: TokenOutput, before: str) -> list[hermes.CallSpan]:
+        """Add the turn to the messages, and return its calls."""
+        tokenizer = self._toolbox.tokenizer
+        ids = turn.token_ids[:-1] if self._ends_with_stop_token() else turn.token_ids
+        text = tokenizer.decode(ids, special_tokens=True)
+        calls = hermes.calls_in(text, before, self._config.calls_in_reasoning) if self._tools else []
+        self._data.tool_calls = []
+        content = text
+        for span in calls[: self._config.max_parallel_calls]:
+            with contextlib.suppress(BadCall):  # a malformed call stays in the text
+                self._data.tool_calls.append(hermes.parsed(span.body))
+                head, _, tail = content.rpartition(text[span.start : span.end])
+                content = head + tail
+        if not calls and self._toolbox.skip_special_tokens:
+            content = tokenizer.decode(ids)
+        message: dict[str, Any] = {"role": "assistant", "content": content}
+        if self._data.tool_calls:
+            message["tool_calls"] = [call.in_openai_form() for call in self._data.tool_calls]
+        self._data.messages.append(message)
+        return calls
+
+    def _ends_with_stop_token(self) -> bool:
+        ids = self._data.response_ids
+        return bool(ids) and ids[-1] in self._toolbox.tokenizer.stop_ids
+
+    async def _tool_replies(self, calls: list[hermes.CallSpan]) -> Messages:
+        replies = await asyncio.gather(*(self._call(call.body) for call in calls))
+        messages = []
+        for reply in replies:
+            if reply.reward is not None:
+                self._data.tool_rewards.append(reply.reward)
+            messages.append({"role": "tool", "name": reply.tool, "content": self._shortened(reply.text)})
+        return messages
+
+    async def _call(self, body: str) -> ToolReply:
         try:
-            name, arguments = hermes.parsed(call)
-            if name not in self._toolbox.tools:
-                raise BadCall(f"there is no tool {name!r}; there are {', '.join(self._toolbox.tools)}")
+            call = hermes.parsed(body)
         except BadCall as error:
             self.server_manager.calls.append(Call("", "mistake"))
-            return f"Error: {error}", None
-        given = self._row["tools_kwargs"].get(name) or {}
-        result, record = await self._toolbox.guards["tool", name](
-            partial(use, self._toolbox.tools[name], arguments, given)
-        )
-        self.server_manager.calls.append(record)
-        return result if record.result == "ok" else (result, None)
-
-    async def _users_turn(self) -> str | None:
-        """None ends the episode, and so does an interaction that fails."""
-        given = self._row["interaction_kwargs"]
-        if self._instance is None:
-            instance = uuid.uuid4().hex
-            started, done = await self._ask_user("start_interaction", instance, **given)
-            if not done:
-                return None
-            self._instance = started or instance
-        answer, done = await self._ask_user("generate_response", self._instance, list(self._messages), **given)
-        if not done:
-            return None
-        ends, text, score, *_ = answer
-        if score is not None:
-            self._fields["turn_scores"].append(float(score))
-        return None if ends else str(text)
-
-    async def _ask_user(self, method: str, /, *arguments: Any, **keywords: Any) -> tuple[Any, bool]:
-        name = self._toolbox.interaction_name(self._row["interaction_kwargs"])
-
-        async def work() -> Any:
-            return await resolved(getattr(self._toolbox.interactions[name], method)(*arguments, **keywords))
-
-        result, record = await self._toolbox.guards[method, name](work)
-        if method == "generate_response" or record.result != "ok":
-            self.server_manager.calls.append(replace(record, of_interaction=True))
-        return result, record.result == "ok"
+            return ToolReply("", f"Error: {error}", reward=None)
+        if call.name not in self._tools:
+            self.server_manager.calls.append(Call("", "mistake"))
+            return ToolReply("", f"Error: there is no tool {call.name!r}; there are {', '.join(self._tools)}", 0.0)
+        work = partial(call_tool, self._tools[call.name], call.arguments, self._data)
+        result = await self._toolbox.limits["tool", call.name].run(work)
+        self.server_manager.calls.append(result.call)
+        if result.error is not None:
+            return ToolReply(call.name, f"Error: {result.error}", reward=0.0)
+        return result.returned
 
     def _shortened(self, reply: str) -> str:
-        limit, side = self._toolbox.config.max_tool_response_length, self._toolbox.config.tool_response_truncate_side
+        limit = self._config.max_tool_response_length
         if len(reply) <= limit:
             return reply
-        start, end = cut_span(len(reply), limit, side)
-        return "...".join(filter(None, (reply[:start], "(truncated)", reply[end:])))
+        start, end = cut_span(len(reply), limit, self._config.tool_response_truncate_side)
+        parts = [reply[:start], "(truncated)", reply[end:]]
+        return "...".join(part for part in parts if part)
+
+    async def _user_replies(self) -> Messages:
+        text = await self._user.reply() if self._user else None
+        return [] if text is None else [{"role": "user", "content": text}]
+
+    def _add_replies(self, replies: Messages) -> bool:
+        """False if they would leave the model no token."""
+        data = self._data
+        # As in verl, the template is not told the tools' names.
+        nameless = [{"role": reply["role"], "content": reply["content"]} for reply in replies]
+        ids = self._toolbox.tokenizer.after_turn(nameless)
+        if not self._ends_with_stop_token():  # a stop string ended the turn, or one of `stop_token_ids`
+            terminator = self._toolbox.terminator_before(replies[0]["role"])
+            if data.response_ids[-1:] != terminator[-1:]:
+                ids = terminator + ids
+        if len(ids) >= self._tokens_left():
+            self.server_manager.finish_reason = "length"
+            return False
+        data.messages += replies
+        data.prompt_ids += ids
+        data.response_mask += [0] * len(ids)
+        data.response_logprobs += [math.nan] * len(ids)
+        data.user_turns += 1
+        return True
+
+    def _tokens_left(self) -> int:
+        return self.server_manager.budget - len(self._data.response_mask)

@@ -1,37 +1,65 @@
 """The tools and simulated users that an episode can call."""
 
-from functools import partial
 from typing import Any
 
 from torch.distributed import Store
 
-from verl_like.agents.guard import Guard
 from verl_like.agents.interactions import load_interactions
-from verl_like.agents.tools import load_tools
-from verl_like.config.agents import MultiTurnConfig
-from verl_like.data.tokenizer import Tokenizer
+from verl_like.agents.limits import CallLimits
+from verl_like.agents.tools import BaseTool, load_tools
+from verl_like.config import Config
+from verl_like.data.tokenizer import MARK, Tokenizer
 
 INTERACTION_METHODS = ("start_interaction", "generate_response", "finalize_interaction")
 
 
 class Toolbox:
-    def __init__(self, config: MultiTurnConfig, tokenizer: Tokenizer, store: Store) -> None:
-        """The engines count their calls in `store`, so that a cap holds over all of them."""
-        self.config = config
+    def __init__(self, config: Config, tokenizer: Tokenizer, store: Store, holder: str = "") -> None:
+        """The engines count their calls in `store`, so that a cap holds over all of them. `holder` names this one."""
+        self.config = config.rollout.multi_turn
+        self.skip_special_tokens = config.reward.skip_special_tokens
         self.tokenizer = tokenizer
-        self.tools = load_tools(config)
-        self.interactions = load_interactions(config)
-        self.schemas = [tool.tool_schema.for_template() for tool in self.tools.values() if tool.tool_schema]
-        self.guards: dict[tuple[str, str], Guard] = {}
-        guard = partial(Guard, config=config, store=store)
+        self.tools = load_tools(self.config)
+        self._schemas = {name: tool.tool_schema.for_template() for name, tool in self.tools.items() if tool.tool_schema}
+        self.interactions = load_interactions(self.config)
+        # By "tool" or an interaction's method, and by name.
+        self.limits: dict[tuple[str, str], CallLimits] = {}
         for name, tool in self.tools.items():
-            self.guards["tool", name] = guard(name, getattr(tool, "config", {}))
-        for name, user in self.interactions.items():
+            self.limits["tool", name] = CallLimits(name, getattr(tool, "config", {}), self.config, store, holder)
+        for name, interaction in self.interactions.items():
+            its_config = getattr(interaction, "config", {})
             for method in INTERACTION_METHODS:
-                self.guards[method, name] = guard(f"interaction_{name}", getattr(user, "config", {}))
+                self.limits[method, name] = CallLimits(f"interaction_{name}", its_config, self.config, store, holder)
+        self.guards = self.limits
+
+    @property
+    def in_a_call(self) -> bool:
+        """Calls have deadlines, so waiting for one is no stall."""
+        return any(limits.pending for limits in self.limits.values())
+
+    def selected(self, extra_info: dict[str, Any]) -> dict[str, BaseTool]:
+        """The tools of a row: those that its `tool_selection` names, or else all."""
+        names = extra_info.get("tool_selection")
+        if not names or not self.tools:
+            return self.tools
+        return {name: self.tools[name] for name in names}
+
+    def schemas(self, extra_info: dict[str, Any]) -> list[dict[str, Any]]:
+        """Of a row's tools, for the chat template."""
+        return [self._schemas[name] for name in self.selected(extra_info)]
 
     def interaction_name(self, interaction_kwargs: dict[str, Any]) -> str:
         """A row need not name the interaction if there is only one."""
-        if name := interaction_kwargs.get("name"):
-            return name
+        if interaction_kwargs.get("name"):
+            return interaction_kwargs["name"]
         return next(iter(self.interactions)) if len(self.interactions) == 1 else ""
+
+    def terminator_before(self, role: str) -> list[int]:
+        """The ids with which the template ends a turn of the model when a message of this role follows."""
+        chat = [
+            {"role": "user", "content": "?"},
+            {"role": "assistant", "content": MARK},
+            {"role": role, "content": "?"},
+        ]
+        _, _, after_turn = self.tokenizer.render(chat).partition(MARK)
+        return self.tokenizer.encode([self.tokenizer.terminator(after_turn)], [True])[0]

@@ -1,7 +1,6 @@
 """Tools: classes that a YAML file lists, and plain functions."""
 
 import inspect
-import json
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -20,8 +19,10 @@ class BaseTool:
     """Each call of the model is one `create`, `execute` and `release`. Calls may run at once, in several threads."""
 
     def __init__(self, config: dict[str, Any], tool_schema: OpenAIFunctionToolSchema | None = None) -> None:
-        self.config, self.tool_schema = config, tool_schema
-        self.tool_schema = tool_schema or self.get_openai_tool_schema()
+        self.config = config
+        self.tool_schema = tool_schema
+        if tool_schema is None:
+            self.tool_schema = self.get_openai_tool_schema()
         if self.tool_schema is None:
             raise ValueError("it has no tool_schema")
         self.name = self.tool_schema.function.name
@@ -44,8 +45,11 @@ class BaseTool:
         """Also after `execute` has failed."""
 
 
-def function_tool(target: Any = None, *, name: str | None = None, schema: dict[str, Any] | None = None) -> Any:
-    """Mark a function as a tool. Its schema comes from its type hints and its Google-style docstring."""
+def function_tool(target: Any = None, *, name: str | None = None, schema: Any = None) -> Any:
+    """Mark a function as a tool. Its schema comes from its type hints and its Google-style docstring.
+
+    It is used bare, or as `@function_tool("another_name")`.
+    """
     if not callable(target):
         return lambda function: function_tool(function, name=target or name, schema=schema)
     target.as_tool = {"name": name, "schema": schema}
@@ -53,70 +57,71 @@ def function_tool(target: Any = None, *, name: str | None = None, schema: dict[s
 
 
 class _FunctionTool(BaseTool):
-    def __init__(self, function: Callable[..., Any], name: str | None, schema: dict[str, Any] | None) -> None:
+    def __init__(self, function: Callable[..., Any], name: str | None, schema: Any) -> None:
         from transformers.utils import get_json_schema
 
-        described = OpenAIFunctionToolSchema.model_validate(schema or get_json_schema(function))
-        described.function.name = name or described.function.name
-        super().__init__({}, described)
+        tool_schema = OpenAIFunctionToolSchema.model_validate(schema or get_json_schema(function))
+        tool_schema.function.name = name or tool_schema.function.name
+        super().__init__({}, tool_schema)
         self._function = function
 
     async def execute(self, instance_id: str, parameters: dict[str, Any], **keywords: Any) -> Any:
+        """As in verl, a function that gives no reward has a reward of 0."""
         try:
             inspect.signature(self._function).bind(**parameters)
         except TypeError as error:
             raise BadCall(error) from None
-        return await resolved(self._function(**parameters))
+        returned = await resolved(self._function(**parameters))
+        if not isinstance(returned, tuple):
+            return returned, 0.0
+        if not 1 <= len(returned) <= 3:
+            raise TypeError(f"a tuple from a tool must be (reply, reward, metrics), and this has {len(returned)} items")
+        has_reward = len(returned) > 1 and returned[1] is not None
+        return returned[0], returned[1] if has_reward else 0.0
 
 
 def load_tools(config: MultiTurnConfig) -> dict[str, BaseTool]:
-    tools: list[BaseTool] = []
-    for place, entry in entries(config.tool_config_path, f"{KEY}.tool_config_path", "tools", "class_name"):
+    tools: dict[str, BaseTool] = {}
+    for tool in [*_class_tools(config.tool_config_path), *_function_tools(config.function_tool_path)]:
+        if tool.name in tools:
+            raise InputError(f"{KEY}: two tools are named {tool.name}.")
+        tools[tool.name] = tool
+    return tools
+
+
+def _class_tools(path: str | None) -> list[BaseTool]:
+    tools = []
+    for place, entry in entries(path, f"{KEY}.tool_config_path", "tools", "class_name"):
         with building(place):
-            own, schema = entry.get("config") or {}, entry.get("tool_schema")
-            if own.get("type", "native") != "native":
-                raise InputError(f"{place}: tools of type {own['type']} are not supported; wrap it in a tool class.")
-            described = OpenAIFunctionToolSchema.model_validate(schema) if schema else None
-            tools.append(load_named(entry["class_name"], place)(config=own, tool_schema=described))
-    if path := config.function_tool_path:
-        key = f"{KEY}.function_tool_path"
-        functions = [item for item in vars(load_module(path, key)).values() if inspect.isfunction(item)]
-        marked: list[Any] = [function for function in functions if hasattr(function, "as_tool")]
-        if not marked:
-            raise InputError(f"{key}: {path} has no function that is marked with function_tool.")
-        for function in marked:
-            with building(f"{key}: {function.__name__}"):
-                tools.append(_FunctionTool(function, **function.as_tool))
-    names = [tool.name for tool in tools]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise InputError(f"{KEY}: two tools are named {repeated[0]}.")
-    return dict(zip(names, tools, strict=True))
+            tool_config = entry.get("config") or {}
+            tool_type = tool_config.get("type", "native")
+            if tool_type != "native":
+                raise InputError(f"{place}: tools of type {tool_type} are not supported; wrap it in a tool class.")
+            schema = entry.get("tool_schema")
+            tool_schema = OpenAIFunctionToolSchema.model_validate(schema) if schema else None
+            tool_class = load_named(entry["class_name"], place)
+            tools.append(tool_class(config=tool_config, tool_schema=tool_schema))
+    return tools
+
+
+def _function_tools(path: str | None) -> list[BaseTool]:
+    if not path:
+        return []
+    key = f"{KEY}.function_tool_path"
+    functions = []
+    for value in vars(load_module(path, key)).values():
+        is_marked = callable(value) and isinstance(getattr(value, "as_tool", None), dict)
+        if is_marked and value not in functions:  # one function may have two names
+            functions.append(value)
+    if not functions:
+        raise InputError(f"{key}: {path} has no function that is marked with function_tool.")
+    tools: list[BaseTool] = []
+    for function in functions:
+        with building(f"{key}: {getattr(function, '__name__', function)}"):
+            tools.append(_FunctionTool(function, **function.as_tool))
+    return tools
 
 
 async def resolved(returned: Any) -> Any:
+    """Users' methods may be plain or async."""
     return await returned if inspect.isawaitable(returned) else returned
-
-
-async def use(tool: BaseTool, parameters: dict[str, Any], given: dict[str, Any]) -> tuple[str, float | None]:
-    """One call: its reply and its reward. `given` is the row's entry of `tools_kwargs`."""
-    assert tool.tool_schema is not None
-    if missing := [name for name in tool.tool_schema.function.parameters.required if name not in parameters]:
-        raise BadCall(f"the argument {missing[0]!r} is missing")
-    # Newer tools take the row's values as one argument, and older ones each by its name.
-    wanted, own = inspect.signature(tool.create).parameters, given.get("create_kwargs") or {}
-    keywords = {name: value for name, value in own.items() if name in wanted}
-    if "create_kwargs" in wanted or any(each.kind is each.VAR_KEYWORD for each in wanted.values()):
-        keywords["create_kwargs"] = own
-    created = await resolved(tool.create(uuid.uuid4().hex, **keywords))
-    instance = created[0] if isinstance(created, tuple) else created
-    try:
-        returned = await resolved(tool.execute(instance, parameters, **given.get("execute_kwargs") or {}))
-    finally:
-        await resolved(tool.release(instance, **given.get("release_kwargs") or {}))
-    reply, reward, *_ = (*returned, None) if isinstance(returned, tuple) else (returned, None)
-    if isinstance(reply, ToolResponse):
-        if reply.image or reply.video:
-            raise InputError(f"The tool {tool.name} replied with an image or a video. Only text is supported.")
-        reply = reply.text or ""
-    text = reply if isinstance(reply, str) else json.dumps(reply, ensure_ascii=False, default=str)
-    return text, None if reward is None else float(reward)

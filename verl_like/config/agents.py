@@ -17,13 +17,17 @@ class MultiTurnConfig(Section):
     format: Literal["hermes", "qwen", "chatml"] = "hermes"
     """How the model writes a call. The last two are verl 0.4's names for the first."""
     max_assistant_turns: Count | None = None
-    """Generations per episode."""
+    """The most turns of the model in an episode."""
     max_user_turns: Count | None = None
-    """Rounds of replies per episode, from tools or a user."""
+    """The most rounds of replies in an episode, from tools or a user."""
     max_parallel_calls: Count = 1
     """Calls of one turn that are run. The others are dropped and counted."""
+    run_last_calls: bool = False
+    """True also runs the calls of a turn that reaches a turn limit, for their step rewards. No reply follows."""
+    calls_in_reasoning: bool = False
+    """True also runs the calls that stand within `<think>`."""
     max_tool_response_length: Count = 256
-    """Characters of a tool's reply."""
+    """The most characters of a tool's reply that the model sees."""
     tool_response_truncate_side: Literal["left", "right", "middle"] = "middle"
     """Which part of a longer reply is cut."""
     tool_timeout: Positive = 60.0

@@ -9,7 +9,7 @@ from verl_like.agents.episode import Episode
 from verl_like.config import Config
 from verl_like.data.prompts import Prompt
 from verl_like.data.tokenizer import Messages, Tokenizer
-from verl_like.rewards.outcome import Attempt, plain
+from verl_like.rewards.outcome import Attempt
 from verl_like.rewards.pool import RewardPool
 from verl_like.rollout.engine import Completion
 
@@ -30,7 +30,7 @@ class Attempts:
         if isinstance(completion, Episode):
             model_text = self._decoded(ids[completion.mask[: len(ids)]])
             added |= {"num_turns": completion.num_turns, "model_text": model_text}
-            added |= plain(completion.extra_fields)
+            added |= completion.extra_fields
             if not self.config.reward.score_observations:
                 text = model_text
         added |= {"finish_reason": completion.finish_reason, "response_length": len(completion.token_ids)}

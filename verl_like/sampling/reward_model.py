@@ -1,6 +1,6 @@
 """A sequence classifier as the reward."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from verl_like.models.source import ModelSource
 from verl_like.sampling.samples import Sample, common_start, groups_of
 
 KEY = "reward.reward_model"
+CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")
 
 
 class RewardModel:
@@ -23,15 +24,15 @@ class RewardModel:
 
     def __init__(self, config: Config, policy_tokenizer: Tokenizer) -> None:
         settings = config.reward.reward_model
-        named = ModelConfig(path=settings.model_path, trust_remote_code=settings.trust_remote_code)
-        self.source = ModelSource.of(named, "reward_model.model", values=True)
-        described = self.source.config()
-        kind = (described.architectures or [described.model_type])[0]
-        if not kind.endswith(("ForSequenceClassification", "ForTokenClassification")) or described.num_labels != 1:
-            raise InputError(f"{KEY}.model_path must be a classifier with one label, and is a {kind}.")
-        self._tokenizer = (
-            Tokenizer(self.source.folder(), settings.trust_remote_code) if settings.input_tokenizer else None
-        )
+        model = ModelConfig(path=settings.model_path, trust_remote_code=settings.trust_remote_code)
+        self.source = ModelSource.of(model, "reward_model.model", values=True)
+        model_config = self.source.config()
+        architecture = (model_config.architectures or [model_config.model_type])[0]
+        if not architecture.endswith(CLASSIFIERS) or model_config.num_labels != 1:
+            raise InputError(f"{KEY}.model_path must be a classifier with one label, and is a {architecture}.")
+        self._tokenizer: Tokenizer | None = None  # without one of its own, it reads the actor's ids
+        if settings.input_tokenizer:
+            self._tokenizer = Tokenizer(self.source.folder(), settings.trust_remote_code)
         self.shape = admitted_shape(config, self.source, (self._tokenizer or policy_tokenizer).vocabulary)
         if self._tokenizer is None and self.shape.logits < policy_tokenizer.vocabulary:
             raise InputError(f"{KEY}.input_tokenizer=null needs a model with the actor's tokenizer.")
@@ -39,28 +40,54 @@ class RewardModel:
             raise InputError(
                 f"{KEY}.model_path has no chat template. With the actor's tokenizer, set input_tokenizer=null."
             )
-        self._limit = settings.max_length or getattr(described, "max_position_embeddings", 2**31)
+        self._limit = settings.max_length or getattr(model_config, "max_position_embeddings", 2**31)
+        self._skip_special_tokens = config.reward.skip_special_tokens
 
     def scores(self, group: WorkerGroup, samples: Sequence[Sample]) -> list[float]:
         """A value is read one position before its token, so one more token stands for the end of each chat."""
-        prompts, places, responses = [], [], []
+        prompts = []
+        prompt_of_response = []
+        responses = []
+        for chats in self._sharing_a_start(samples):
+            prompt = common_start(chats)
+            for chat in chats:
+                prompt_of_response.append(len(prompts))
+                responses.append(np.append(chat[len(prompt) :], 0))
+            prompts.append(prompt)
+        batch = Batch.from_lists(prompts, prompt_of_response, responses)
+        ends = batch.offsets[1:] - 1
+        only_ends = torch.zeros_like(batch.mask)
+        only_ends[ends] = True
+        values = group.values(batch.with_tokens(mask=only_ends)).tokens["values"]
+        return values[ends].tolist()
+
+    def _sharing_a_start(self, samples: Sequence[Sample]) -> Iterator[list[np.ndarray]]:
+        """The chats of each group together, unless cutting their starts has left them nothing in common."""
         for members in groups_of(samples):
             chats = [self._ids(sample)[-self._limit :] for sample in members]
-            shared = common_start(chats)
-            for together in [chats] if len(shared) else [[chat] for chat in chats]:
-                prompts.append(common_start(together))
-                places += [len(prompts) - 1] * len(together)
-                responses += [np.append(chat[len(prompts[-1]) :], 0) for chat in together]
-        batch = Batch.from_lists(prompts, places, responses)
-        ends = batch.offsets[1:] - 1
-        batch = batch.with_tokens(mask=torch.zeros_like(batch.mask).index_fill_(0, ends, True))
-        return group.values(batch).tokens["values"][ends].tolist()
+            if len(common_start(chats)):
+                yield chats
+            else:
+                for chat in chats:
+                    yield [chat]
 
     def _ids(self, sample: Sample) -> np.ndarray:
-        if self._tokenizer is None:
+        tokenizer = self._tokenizer
+        if tokenizer is None:
             return np.concatenate([sample.prompt_ids, sample.completion.token_ids])
+        response = sample.attempt.solution_str
+        if self._skip_special_tokens:  # any that is left was spelt out, by the model or in a reply
+            response = _special_tokens_as_text(response, tokenizer)
         content = sample.prompt.content
         chat = [{"role": "user", "content": content}] if isinstance(content, str) else content
         with sample.prompt.record.blamed():
-            text = self._tokenizer.render([*chat, {"role": "assistant", "content": sample.attempt.solution_str}], False)
-        return np.array(self._tokenizer.encode([text], [True])[0])
+            text = tokenizer.render([*chat, {"role": "assistant", "content": response}], False)
+        return np.array(tokenizer.encode([text], [True])[0])
+
+
+def _special_tokens_as_text(text: str, tokenizer: Tokenizer) -> str:
+    """Tags such as `</think>`, which a response may rightly hold, stay tokens."""
+    for token in tokenizer.backend.added_tokens_decoder.values():
+        if token.special and token.content in text:
+            text = text.replace(token.content, tokenizer.as_text(token.content))
+    return text

@@ -10,10 +10,13 @@ Scorer = Callable[[str, Any], Any]
 
 SCORERS: dict[str, Scorer] = {
     "openai/gsm8k": gsm8k.compute_score,
-    **dict.fromkeys(
-        ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500"), math_boxed.compute_score
-    ),
-    **dict.fromkeys(("math_dapo", "math", "math_dapo_reasoning", "aime*"), math_dapo.compute_score),
+    "lighteval/MATH": math_boxed.compute_score,
+    "DigitalLearningGmbH/MATH-lighteval": math_boxed.compute_score,
+    "HuggingFaceH4/MATH-500": math_boxed.compute_score,
+    "math_dapo": math_dapo.compute_score,
+    "math": math_dapo.compute_score,
+    "math_dapo_reasoning": math_dapo.compute_score,
+    "aime*": math_dapo.compute_score,
     "hiyouga/geometry3k": geo3k.compute_score,
     "searchR1_*": search_qa.compute_score,
     "numina_*": math_verify.compute_score,
@@ -21,7 +24,10 @@ SCORERS: dict[str, Scorer] = {
 
 
 def scorer_for(data_source: str) -> Scorer | None:
-    return next((scorer for pattern, scorer in SCORERS.items() if fnmatchcase(data_source, pattern)), None)
+    for pattern, scorer in SCORERS.items():
+        if fnmatchcase(data_source, pattern):
+            return scorer
+    return None
 
 
 def default_compute_score(data_source: str, solution_str: str, ground_truth: Any, *_: Any, **__: Any) -> Any:

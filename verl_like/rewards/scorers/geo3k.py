@@ -6,10 +6,14 @@ from typing import Any
 
 from verl_like.rewards.scorers.math_boxed import boxed_answer, strip_string
 
+_LATEX_FRACTION = re.compile(r"^(-?)\\frac\{(-?\d+)\}\{(\d+)\}$")
+_NUMBER = re.compile(r"-?\d{1,30}(\.\d{1,30}|/[1-9]\d{0,30})?")  # such as 3, 0.75 or 3/4
+
 
 def format_reward(predict_str: str) -> float:
     thought, _, rest = predict_str.partition("</think>")
-    return float(thought.startswith("<think>") and "}" in rest.partition("\\boxed{")[2])
+    _, _, in_box = rest.partition("\\boxed{")
+    return float(thought.startswith("<think>") and "}" in in_box)
 
 
 def acc_reward(predict_str: str, ground_truth: Any, use_boxed: bool = True) -> float:
@@ -24,6 +28,8 @@ def compute_score(predict_str: str, ground_truth: Any, use_boxed: bool = True, f
 
 
 def _value(answer: str) -> Fraction | str:
-    text = strip_string(answer.replace("°", "").replace(" ", "") if "\\text" not in answer else answer)
-    number = re.sub(r"^(-?)\\frac\{(-?\d+)\}\{(\d+)\}$", r"\1\2/\3", text)
-    return Fraction(number) if re.fullmatch(r"-?\d{1,30}(\.\d{1,30}|/[1-9]\d{0,30})?", number) else text.lower()
+    if "\\text" not in answer:
+        answer = answer.replace("°", "").replace(" ", "")
+    text = strip_string(answer)
+    number = _LATEX_FRACTION.sub(r"\1\2/\3", text)
+    return Fraction(number) if _NUMBER.fullmatch(number) else text.lower()

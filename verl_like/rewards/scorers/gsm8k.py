@@ -11,8 +11,8 @@ def extract_solution(solution_str: str, method: str = "strict") -> str | None:
     """`flexible` takes the last number, marked or not."""
     if method not in ("strict", "flexible"):
         raise ValueError(f"method must be strict or flexible, not {method!r}")
-    found = (_MARKED if method == "strict" else _ANYWHERE).findall(solution_str)
-    numbers = [number for number in found if number.strip("-.,")]
+    pattern = _MARKED if method == "strict" else _ANYWHERE
+    numbers = [number for number in pattern.findall(solution_str) if number.strip("-.,")]
     return numbers[-1].replace(",", "") if numbers else None
 
 

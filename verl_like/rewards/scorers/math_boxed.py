@@ -11,9 +11,10 @@ def last_boxed_only_string(text: str) -> str | None:
     boxes = list(re.finditer(r"\\(?:boxed|fbox)\s*", text))
     if not boxes:
         return None
-    box, depth = boxes[-1], 0
+    box = boxes[-1]
     if not text.startswith("{", box.end()):
         return text[box.start() :].partition("$")[0]
+    depth = 0
     for brace in re.finditer("[{}]", text[box.end() :]):
         depth += 1 if brace[0] == "{" else -1
         if depth == 0:
@@ -34,20 +35,23 @@ def boxed_answer(text: str) -> str | None:
 def with_braces(answer: str) -> str:
     """`\\sqrt3` and `\\frac12` in their long forms."""
     answer = re.sub(r"\\sqrt([^{\[\\])", r"\\sqrt{\1}", answer)
-    return re.sub(
-        r"\\frac([^{\\])(?:([^{\\])|(?=\{))", lambda m: f"\\frac{{{m[1]}}}" + (f"{{{m[2]}}}" if m[2] else ""), answer
-    )
+    answer = re.sub(r"\\frac([^{\\])([^{\\])", r"\\frac{\1}{\2}", answer)
+    return re.sub(r"\\frac([^{\\])(?=\{)", r"\\frac{\1}", answer)
 
 
 def strip_string(answer: str) -> str:
-    answer = _DROPPED.sub("", answer.replace("\\\\", "\\"))
-    answer = re.sub(r"\\[td]frac", r"\\frac", answer.partition("\\text{ ")[0])
-    answer = re.sub(r"(^|[ {])\.", r"\g<1>0.", answer)
+    answer = answer.replace("\\\\", "\\")
+    answer = _DROPPED.sub("", answer)
+    answer = answer.partition("\\text{ ")[0]  # a unit
+    answer = re.sub(r"\\[td]frac", r"\\frac", answer)
+    answer = re.sub(r"(^|[ {])\.", r"\g<1>0.", answer)  # .5 becomes 0.5
     sides = answer.split("=")
-    if len(sides) == 2 and len(sides[0]) <= 2:
+    if len(sides) == 2 and len(sides[0]) <= 2:  # x = 3
         answer = sides[1]
     answer = with_braces(answer.replace(" ", ""))
-    return re.sub(r"^(-?\d+)/(\d+)$", r"\\frac{\1}{\2}", "1/2" if answer == "0.5" else answer)
+    if answer == "0.5":
+        answer = "1/2"
+    return re.sub(r"^(-?\d+)/(\d+)$", r"\\frac{\1}{\2}", answer)
 
 
 def is_equiv(first: str | None, second: str | None) -> bool:

@@ -18,16 +18,22 @@ _DROPPED = re.compile("|".join([*_UNITS.split(), r'\\l?dots|\^\{?\\circ\}?|\\[;!
 
 
 def normalize_final_answer(answer: str) -> str:
-    answer = re.sub(r"\ban? ", "", answer.rpartition("=")[2]).replace(".$", "$").replace("\\$", "")
-    answer = (
-        re.sub(r"\\ |\s", "", answer).replace("mbox", "text").replace(",\\text{and}", ",").replace("\\text{and}", ",")
-    )
-    answer = _DROPPED.sub("", _DROPPED.sub("", answer))  # twice: dropping a unit leaves its empty \text
-    if formula := re.search(r"\$(.*?)\$", answer):
+    answer = answer.rpartition("=")[2]
+    answer = re.sub(r"\ban? ", "", answer)  # articles
+    answer = answer.replace(".$", "$").replace("\\$", "")
+    answer = re.sub(r"\\ |\s", "", answer)
+    answer = answer.replace("mbox", "text")
+    answer = answer.replace(",\\text{and}", ",").replace("\\text{and}", ",")
+    answer = _DROPPED.sub("", answer)
+    answer = _DROPPED.sub("", answer)  # again: dropping a unit leaves its empty \text
+    formula = re.search(r"\$(.*?)\$", answer)
+    if formula:
         answer = formula[1]
     answer = re.sub(r"\\(?:text|textbf|overline)\{(.*?)\}", r"\1", answer)
-    answer = with_braces(re.sub(r"\\boxed\{(.*)\}", r"\1", answer)).replace("$", "")
-    return answer.replace(",", "") if answer.replace(",", "").isdigit() else answer
+    answer = re.sub(r"\\boxed\{(.*)\}", r"\1", answer)
+    answer = with_braces(answer).replace("$", "")
+    without_commas = answer.replace(",", "")
+    return without_commas if without_commas.isdigit() else answer
 
 
 def compute_score(

@@ -15,8 +15,10 @@ def normalize_answer(answer: str) -> str:
 def compute_score(solution_str: str, ground_truth: Any) -> float:
     """A right answer among many guesses counts a quarter."""
     targets = ground_truth["target"] if isinstance(ground_truth, dict) else ground_truth
+    if isinstance(targets, str):
+        targets = [targets]
     answers = re.findall(r"<answer>(.*?)</answer>", solution_str, re.DOTALL)
-    wanted = map(normalize_answer, [targets] if isinstance(targets, str) else targets)
-    if not answers or normalize_answer(answers[-1]) not in wanted:
+    if not answers or normalize_answer(answers[-1]) not in map(normalize_answer, targets):
         return 0.0
-    return 0.25 if max(solution_str.count("<answer>"), solution_str.count("</answer>")) > MOST_TAGS else 1.0
+    tags = max(solution_str.count("<answer>"), solution_str.count("</answer>"))
+    return 0.25 if tags > MOST_TAGS else 1.0
