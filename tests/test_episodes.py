@@ -119,7 +119,7 @@ def test_the_shipped_tools(tmp_path):
     (episode,) = stage.episodes(turns)
     for reply in ("|>4.5<", "'expression' is missing", "for 4 is 0.0", "for 3 is 1.0"):
         assert reply in text_of(episode, False)
-    assert episode.extra_fields["tool_rewards"] == [-0.05, 0]
+    assert episode.extra_fields["tool_rewards"] == [0, 0, -0.05, 0]
 
 
 @pytest.mark.parametrize(

@@ -118,13 +118,16 @@ def test_every_run_refuses_an_argument_that_is_no_column_and_only_a_dry_run_call
 def test_a_dry_run_refuses_a_missing_key_and_warns_of_what_the_response_may_have_caused(tmp_path, messages):
     with pytest.raises(InputError, match=r"reads extra_info\['level'\], which it does not get for .*jsonl, line 1"):
         check(tmp_path, "def compute_score(extra_info): return extra_info['level']", **{"reward.on_error": "zero"})
-    check(tmp_path, "def compute_score(solution_str): return int(solution_str)")
+    check(tmp_path, "def compute_score(solution_str): return float(solution_str)")
     assert messages.records[-1].levelname == "WARNING"
-    assert "ValueError: invalid literal" in messages.messages[-1]
+    assert "ValueError: could not convert" in messages.messages[-1]
 
 
 def test_a_dry_run_gives_a_batch_function_a_whole_group_and_an_episodes_fields(tmp_path, messages):
-    code = "def compute_score(solution_strs, extra_infos): return [len(info['turn_scores']) + 2 for info in extra_infos[:4]]"
+    code = """
+def compute_score(solution_strs, extra_infos):
+    return [len(info["turn_scores"]) + 2 for info in extra_infos[:4]]
+"""
     settings = {"actor_rollout_ref.rollout.multi_turn.enable": True, "actor_rollout_ref.rollout.n": 4}
     check(tmp_path, code, **settings)
     assert messages.messages[-1].endswith("line 1 scores 2.")
