@@ -157,7 +157,7 @@ def test_publishing_may_be_slow_but_may_not_hang(pool, tmp_path, monkeypatch):
 
 def test_a_download_on_a_rank_shows_progress_while_bytes_arrive(pool, tmp_path):
     def load_from_a_slow_hub(rank):
-        from verl_like.models import source
+        from verl_like.models import hub, source
 
         ticks = []
 
@@ -173,7 +173,7 @@ def test_a_download_on_a_rank_shows_progress_while_bytes_arrive(pool, tmp_path):
             return folder
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(source, "snapshot_download", download)
+            patch.setattr(hub, "download_files", download)
             patch.setattr(source.constants, "HF_HUB_CACHE", str(tmp_path))
             ReferenceWorker(rank, ModelSource("org/slow"), ModelPlan(), VOCABULARY, 1.0)
         return ticks[0]
