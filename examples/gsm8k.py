@@ -20,8 +20,10 @@ INSTRUCTION = 'Work it out step by step, and end with "#### " and the number.'
 
 
 def row(record: Record, split: str) -> dict[str, Any]:
-    question, solution = record.columns["question"], str(record.columns.get("answer"))
-    if (answer := extract_solution(solution)) is None:
+    question = record.columns["question"]
+    solution = str(record.columns.get("answer"))
+    answer = extract_solution(solution)
+    if answer is None:
         raise record.error("the column 'answer' must end with '#### ' and a number.")
     prompt = [{"role": "user", "content": f"{question}\n{INSTRUCTION}"}]
     return {

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from transformers import AutoTokenizer
 
 from support.models import tiny, tiny_caller
 from support.runs import REWARD, ROOT, column, fine_tune, train, write_rows
@@ -39,8 +40,8 @@ def folder(tmp_path_factory):
     return folder
 
 
-def commands(folder, name, *arguments):
-    environment = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "DATA": "gsm8k", "SFT_DIR": "sft"}
+def output_of(folder, name, *arguments, run="quickstart"):
+    environment = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "DATA": "gsm8k", "SFT_DIR": "sft", "RUN": run}
     done = subprocess.run(
         [ROOT / f"recipes/{name}.sh", *arguments],
         cwd=folder,
@@ -49,7 +50,11 @@ def commands(folder, name, *arguments):
         text=True,
         check=True,
     )
-    return [json.loads(line)[1:] for line in done.stdout.splitlines()]
+    return done.stdout
+
+
+def commands(folder, name, *arguments, **options):
+    return [json.loads(line)[1:] for line in output_of(folder, name, *arguments, **options).splitlines()]
 
 
 def smaller(folder):
@@ -62,7 +67,9 @@ def smaller(folder):
     """.split()
 
 
-@pytest.mark.parametrize("name", sorted({path.stem for path in ROOT.glob("recipes/*.sh")} - {"sft_then_rl", "fp8"}))
+@pytest.mark.parametrize(
+    "name", sorted({path.stem for path in ROOT.glob("recipes/*.sh")} - {"sft_then_rl", "fp8", "quickstart"})
+)
 def test_a_recipe_trains(pool, folder, monkeypatch, name):
     monkeypatch.chdir(folder)
     model = {"vision": tiny_vlm, "tools": tiny_caller}.get(name, tiny)()
@@ -71,6 +78,23 @@ def test_a_recipe_trains(pool, folder, monkeypatch, name):
     assert len(column(steps, "actor/grad_norm")) == 2
     assert any(metric.startswith("val-core") for metric in steps[2])
     assert ("tools/calc_gsm8k_reward/calls" in steps[1]) == (name == "tools")
+
+
+def test_the_quick_start_leaves_a_model_its_answers_and_a_plot(pool, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    changes = [f"{A}.model.path={tiny()}", "data.max_prompt_length=99", "data.val_max_samples=4"]
+    (arguments,) = commands(folder, "quickstart", *changes, "trainer.total_training_steps=1", run="left")
+    train(pool(1), parse_settings(arguments))
+    printed = output_of(folder, "quickstart", run="left")
+    assert (printed.count("before, score"), printed.count("after,  score")) == (4, 4)
+    assert '["trainer.plot", "left", "--output", "left/curves.png"]' in printed
+    model = printed.split()[-1]
+    assert (folder / model / "model.safetensors").exists()
+    chat = [{"role": "user", "content": "Hi"}]
+    rendered = AutoTokenizer.from_pretrained(model).apply_chat_template(
+        chat, tokenize=False, add_generation_prompt=True
+    )
+    assert rendered == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 
 
 def test_sft_is_followed_by_rl(pool, folder, monkeypatch):
