@@ -51,8 +51,8 @@ def write_rows(data: Any, argument: str, folder: Path) -> Path:
 def _rows_of(data: Any, argument: str) -> Iterable[Any]:
     if _is_instance(data, "pandas", "DataFrame"):
         return data.astype(object).where(data.notna(), None).to_dict("records")
-    if _is_instance(data, "polars", "DataFrame"):
-        return data.iter_rows(named=True)
+    if hasattr(data, "to_arrow"):  # such as a DataFrame of Polars
+        data = data.to_arrow()
     if _is_instance(data, "pyarrow", "Table"):
         return data.to_pylist()
     if isinstance(data, Iterable):

@@ -15,7 +15,8 @@ def write_tokenizer(folder: Path, words: Sequence[str]) -> Any:
     """Id 0 ends a response; then come the bytes, and `words`. Text is cut into single bytes."""
     tokens = [END, *sorted(pre_tokenizers.ByteLevel.alphabet()), *words]
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END, pad_token=END)
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     tokenizer.save_pretrained(folder)

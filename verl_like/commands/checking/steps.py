@@ -15,8 +15,9 @@ from verl_like.config import Config, load_config
 from verl_like.controller import ResourcePool
 from verl_like.errors import RunError
 from verl_like.sharded import tensor_store
+from verl_like.trainer.pool_sources import BorrowedPool
 from verl_like.trainer.ppo_job import PpoJob
-from verl_like.trainer.run import run
+from verl_like.trainer.run import execute
 
 A = "actor_rollout_ref"
 REWARD = "import zlib\n\ndef compute_score(solution_str):\n    return zlib.crc32(solution_str.encode()) / 2**32\n"
@@ -96,12 +97,13 @@ class StepChecks:
             "trainer.logger": ["file"],
             "trainer.default_local_dir": str(folder),
         }
-        if status := run(load_config(task | self._layout() | settings), PpoJob, self.pool):
-            raise SystemExit(status)
+        config = load_config(task | self._layout() | settings)
+        execute(config, PpoJob, BorrowedPool(self.pool), may_exit=True)
         return [json.loads(line)["data"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
     def _layout(self) -> dict[str, Any]:
-        actor, trainer = self.config.actor, self.config.trainer
+        actor = self.config.actor
+        trainer = self.config.trainer
         return {
             f"{A}.actor.use_torch_compile": actor.use_torch_compile,
             f"{A}.actor.ulysses_sequence_parallel_size": actor.ulysses_sequence_parallel_size,
@@ -127,7 +129,8 @@ def _check_engine(name: str, steps: list[dict[str, float]], limit: float) -> Non
 def _check_resume(before: Path, uninterrupted: Path, resumed: Path) -> None:
     """Checkpoints from before a step, and from after it in either run."""
     expected = _weights(uninterrupted)
-    error = float((_weights(resumed) - expected).norm() / (expected - _weights(before)).norm())
+    update = expected - _weights(before)
+    error = float((_weights(resumed) - expected).norm() / update.norm())
     if not error <= RESUME_TOLERANCE:
         raise RunError(f"The self-check failed: after a resume, the next step's update is off by {error:.0%}.")
     print(f"save and resume: the next step's update is within {error:.1e} of the uninterrupted one")
