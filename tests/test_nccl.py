@@ -90,6 +90,19 @@ def test_a_run_resumes_on_another_number_of_ranks(cluster, same_samples, tmp_pat
     assert_same_norms(steps, run_on(1, tmp_path / "whole", changes), 2e-3)
 
 
+@pytest.mark.parametrize("engine", ["native", "vllm"])
+def test_separate_pools_get_the_trainers_weights(cluster, tmp_path, engine):
+    """With a threshold of 1 every token is fresh, so each is compared with the trainer."""
+    separate = {
+        "trainer.v1": {"trainer_mode": "separate_async", "sampler.max_off_policy_threshold": 1},
+        "A.rollout": {"name": engine, "nnodes": 1, "n_gpus_per_node": 2},
+        "A.actor.optim.lr": 1e-2,
+    }
+    steps = run_on(2, tmp_path, settings_for([], tmp_path) | COMMON | separate)
+    assert min(column(steps, "actor/grad_norm")) > 0
+    assert max(column(steps, "training/rollout_log_probs_diff_mean")) < 0.03
+
+
 def test_the_self_check_passes(cluster, capsys):
     config = load_part({"actor_rollout_ref.rollout.tensor_model_parallel_size": 2, "trainer.device_memory_gb": 8})
     with ResourcePool(DEVICE, 1, 2) as pool:

@@ -1,4 +1,4 @@
-"""Real launches of verl, from the folder that VERL_REFERENCE names: `launches/*.txt` and the census `keys.tsv`.
+"""Real launches of verl, from the folder that VERL_REFERENCE names: `launches*/*.txt` and the census `keys.tsv`.
 
 A launch has one override a line, under a comment that says where it is from.
 """
@@ -9,10 +9,9 @@ import re
 from pathlib import Path
 
 import pytest
-import transformers
 
 from support.agents import gsm8k_rows, tool_file
-from support.models import tiny, tiny_caller, write_tokenizer
+from support.models import tiny, tiny_caller, tiny_judge
 from support.runs import column, toy_rows, train, write_rows
 from support.vision import pictured_rows, tiny_vlm
 from verl_like.commands.cli import parse_settings
@@ -25,6 +24,7 @@ if not os.environ.get("VERL_REFERENCE"):
 A = "actor_rollout_ref"
 REFERENCE = Path(os.environ["VERL_REFERENCE"])
 LAUNCHES = sorted(path.stem for path in REFERENCE.glob("launches/*.txt"))
+ASYNCHRONOUS = sorted(path.stem for path in REFERENCE.glob("launches-next/async_*.txt"))
 STAND_IN = """
 from verl.utils.dataset import RLHFDataset
 
@@ -40,7 +40,8 @@ char_count_reward_function = _score_one = compute_score
 
 
 def arguments_of(name):
-    origin, *overrides = (REFERENCE / f"launches/{name}.txt").read_text().splitlines()
+    (path,) = REFERENCE.glob(f"launches*/{name}.txt")
+    origin, *overrides = path.read_text().splitlines()
     return [*re.findall(r"--config-name=\w+", origin), *overrides]
 
 
@@ -75,15 +76,13 @@ def scaled_down(name, folder):
         )
         changes.append(f"{A}.rollout.multi_turn.interaction_config_path={folder}/user.yaml")
     if config.reward.reward_model.enable:
-        transformers.AutoModelForSequenceClassification.from_pretrained(tiny("llama"), num_labels=1).save_pretrained(
-            folder / "judge"
-        )
-        write_tokenizer(folder / "judge")
-        changes.append(f"reward.reward_model.model_path={folder}/judge")
+        changes.append(f"reward.reward_model.model_path={tiny_judge()}")
+    if config.trainer.v1.is_separate:
+        changes.append("rollout.n_gpus_per_node=2")
     return parse_settings([*arguments_of(name), *changes])
 
 
-@pytest.mark.parametrize("name", LAUNCHES)
+@pytest.mark.parametrize("name", LAUNCHES + ASYNCHRONOUS)
 def test_a_launch_is_accepted(name):
     assert load_config(parse_settings([*arguments_of(name), "trainer.dry_run=config"])).trainer.dry_run == "config"
 
@@ -107,7 +106,8 @@ def test_every_key_that_three_scripts_set_is_known():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "count"), [*((name, 2) for name in LAUNCHES), ("v061_multiturn_tool", 1), ("v061_multiturn_tool", 3)]
+    ("name", "count"),
+    [*((name, 2) for name in LAUNCHES + ASYNCHRONOUS), ("v061_multiturn_tool", 1), ("v061_multiturn_tool", 3)],
 )
 def test_a_launch_trains_two_steps(pool, tmp_path, name, count):
     settings = scaled_down(name, tmp_path)

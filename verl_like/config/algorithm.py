@@ -97,26 +97,30 @@ class CorrectionConfig(Section):
     def weight_bounds(self) -> tuple[float | None, float]:
         """Without a lower bound, weights are truncated."""
         low, high = _bounds("rollout_is_threshold", self.rollout_is_threshold)
-        return (low or 1 / high if "_" in self.rollout_is_threshold else None), high
+        if "_" not in self.rollout_is_threshold:
+            return None, high
+        return low or 1 / high, high
 
     def rejections(self) -> list[Rejection]:
         if not self.rollout_rs:
             return []
-        names, limits = _items(self.rollout_rs), _items(self.rollout_rs_threshold or self.rollout_is_threshold)
-        if len(limits) not in (1, len(names)):
+        names = _items(self.rollout_rs)
+        limits = _items(self.rollout_rs_threshold or self.rollout_is_threshold)
+        if len(limits) == 1:
+            limits = limits * len(names)
+        if len(limits) != len(names):
             raise ValueError(f"rollout_rs_threshold has {len(limits)} limits for {len(names)} kinds of rejection")
-        found = []
-        for name, limit in zip(names, limits * len(names), strict=False):
-            if name not in (*REJECTIONS, *OLD_REJECTIONS):
-                raise ValueError(f"rollout_rs has {name!r}, which is none of {', '.join(REJECTIONS)}")
-            scope, _, kind = OLD_REJECTIONS.get(name, name).rpartition("_")
-            low, high = _bounds("rollout_rs_threshold", limit)
-            if kind in ("k2", "k3"):
-                found.append(Rejection(scope, kind, -math.inf, high))
-            else:
-                low = low or self.rollout_rs_threshold_lower or 1 / high
-                found.append(Rejection(scope, kind, math.log(low), math.log(high)))
-        return found
+        return [self._rejection(name, limit) for name, limit in zip(names, limits, strict=True)]
+
+    def _rejection(self, name: str, limit: str) -> Rejection:
+        if name not in (*REJECTIONS, *OLD_REJECTIONS):
+            raise ValueError(f"rollout_rs has {name!r}, which is none of {', '.join(REJECTIONS)}")
+        scope, _, kind = OLD_REJECTIONS.get(name, name).rpartition("_")
+        low, high = _bounds("rollout_rs_threshold", limit)
+        if kind in ("k2", "k3"):
+            return Rejection(scope, kind, -math.inf, high)
+        low = low or self.rollout_rs_threshold_lower or 1 / high
+        return Rejection(scope, kind, math.log(low), math.log(high))
 
 
 def _items(text: str) -> list[str]:
@@ -126,7 +130,8 @@ def _items(text: str) -> list[str]:
 def _bounds(key: str, text: str) -> tuple[float | None, float]:
     first, _, second = text.rpartition("_")
     try:
-        low, high = float(first) if first else None, float(second)
+        low = float(first) if first else None
+        high = float(second)
         if 0 <= (low or 0) < high:
             return low, high
     except ValueError:

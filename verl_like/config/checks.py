@@ -43,8 +43,9 @@ def declared_environment(config: Config) -> dict[str, str]:
 
 def _batch_problems(config: Config) -> Iterator[str]:
     batch = config.data.train_batch_size
-    learners = {f"{A}.actor": config.actor} | ({"critic": config.critic} if config.uses_critic else {})
-    for name, learner in learners.items():
+    for role in ("actor", "critic") if config.uses_critic else ("actor",):
+        name = config.learner_key(role)
+        learner = config.learner(role)
         if (learner.ppo_mini_batch_size or 0) > batch:
             yield (
                 f"{name}.ppo_mini_batch_size={learner.ppo_mini_batch_size} exceeds data.train_batch_size={batch}. "
@@ -62,7 +63,9 @@ def _batch_problems(config: Config) -> Iterator[str]:
 
 
 def _algorithm_problems(config: Config) -> Iterator[str]:
-    algorithm, loss, reward = config.algorithm, config.actor.policy_loss, config.reward
+    algorithm = config.algorithm
+    loss = config.actor.policy_loss
+    reward = config.reward
     if algorithm.adv_estimator == "gae" and config.critic.enable is False and not config.trainer.val_only:
         yield "algorithm.adv_estimator=gae needs the critic that critic.enable=false turns off."
     if algorithm.adv_estimator == "grpo_passk" and config.rollout.n < 2:
@@ -84,7 +87,8 @@ def _algorithm_problems(config: Config) -> Iterator[str]:
 
     correction = algorithm.rollout_correction
     try:
-        correction.weight_bounds(), correction.rejections()
+        correction.weight_bounds()
+        correction.rejections()
     except ValueError as error:
         yield f"algorithm.rollout_correction.{error}."
     if correction.loss_type == "reinforce" and not (correction.bypass_mode and loss.loss_mode == "gpg"):

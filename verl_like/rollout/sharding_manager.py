@@ -1,4 +1,4 @@
-"""The one bridge between the actor's shards and an engine."""
+"""The bridge between the actor's shards and an engine on the same rank."""
 
 from typing import Any, Protocol
 
@@ -21,16 +21,18 @@ class Policy(Protocol):
 
 class ShardingManager:
     def __init__(self, rank: Rank, policy: Policy, engine: Engine, plan: EnginePlan) -> None:
-        self._rank, self._policy, self._engine, self._plan = rank, policy, engine, plan
+        self._rank = rank
+        self._policy = policy
+        self._engine = engine
+        self._plan = plan
         self._version: int | None = None  # of the weights that the engine holds
 
     def enter(self) -> None:
         """Make the engine ready, with the policy's present weights. All ranks together."""
-        rank = self._rank
         if self._version != self._policy.version:
             self._policy.restore()
             self._hand_over_memory()
-            self._engine.load_weights(whole_weights(self._policy.model, getattr(torch, self._plan.dtype), rank))
+            self._engine.load_weights(whole_weights(self._policy.model, getattr(torch, self._plan.dtype), self._rank))
             self._version = self._policy.version
         self._policy.offload()
         self._hand_over_memory()

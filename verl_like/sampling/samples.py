@@ -35,5 +35,7 @@ def groups_of(samples: Sequence[Sample]) -> list[list[Sample]]:
 def common_start(sequences: Sequence[np.ndarray]) -> np.ndarray:
     shared = min(sequences, key=len)
     for ids in sequences:
-        shared = shared[: np.append(ids[: len(shared)] != shared, True).argmax()]
+        differences = np.flatnonzero(ids[: len(shared)] != shared)
+        if len(differences):
+            shared = shared[: differences[0]]
     return shared

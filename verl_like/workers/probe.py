@@ -23,22 +23,24 @@ class CollectiveProbe(Worker):
     @worker_method()
     def collectives(self) -> dict[str, float]:
         """Seconds for 16 MiB per rank in each collective that training uses. A wrong result raises."""
-        index, size, device = self.rank.index, self.rank.world_size, self.rank.device
+        size = self.rank.world_size
+        device = self.rank.device
         part = ELEMENTS // size
-        mine = torch.full((part * size,), float(index), device=device)
-        each = torch.arange(size, device=device).float().repeat_interleave(part)
+        mine = torch.full((part * size,), float(self.rank.index), device=device)
+        every_rank = torch.arange(size, device=device).float().repeat_interleave(part)
         total = torch.full_like(mine, size * (size - 1) / 2)
         checks: dict[str, tuple[Any, Tensor]] = {
             "all-reduce": (lambda out: dist.all_reduce(out.copy_(mine)), total),
-            "all-gather": (lambda out: dist.all_gather_into_tensor(out, mine[:part]), each),
+            "all-gather": (lambda out: dist.all_gather_into_tensor(out, mine[:part]), every_rank),
             "reduce-scatter": (lambda out: dist.reduce_scatter_tensor(out, mine), total[:part]),
-            "all-to-all": (lambda out: dist.all_to_all_single(out, mine), each),
+            "all-to-all": (lambda out: dist.all_to_all_single(out, mine), every_rank),
         }
         seconds = {}
         for name, (collective, expected) in checks.items():
             for _ in range(2):  # the first call also sets up connections
                 self.rank.tick()
-                start, result = time.perf_counter(), torch.empty_like(expected)
+                result = torch.empty_like(expected)
+                start = time.perf_counter()
                 collective(result)
                 if not torch.equal(result, expected):
                     raise RuntimeError(f"{name} gave a wrong result.")
