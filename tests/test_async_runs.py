@@ -7,11 +7,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from support.features import REWARD as LENGTH_REWARD
 from support.features import settings_for
 from support.marks import slow_except
-from support.models import VOCABULARY, tiny_caller, tiny_judge
+from support.models import tiny_caller, tiny_judge
 from support.runs import column, toy_settings, train
 from verl_like.models.plain import plain_model, plain_outputs
 from verl_like.sampling.batches import batch_of
@@ -24,7 +25,7 @@ MODES = {"colocated": COLOCATED, "separate": SEPARATE}
 OFF_POLICY = "training/off_policy"
 # Long and uneven responses, so that pauses cut them.
 UNEVEN = {
-    "data.max_response_length": 300,
+    "data.max_response_length": 150,
     "data.train_batch_size": 2,
     "A.rollout.n": 2,
     "trainer.total_training_steps": 4,
@@ -51,11 +52,13 @@ def assert_log_probs_are_those_of_their_versions(settings, folder, samples):
     versions = np.concatenate([np.repeat(*zip(*sample.versions, strict=True)) for sample in samples])
     drawn = batch.rollout_log_probs[batch.mask].numpy()
     assert len(versions) == len(drawn)
+    start = settings["actor_rollout_ref.model.path"]
+    vocabulary = len(AutoTokenizer.from_pretrained(start))
     for version in np.unique(versions):
         saved = folder / f"run/global_step_{version}/actor/huggingface"
-        model = plain_model(saved if version else settings["actor_rollout_ref.model.path"])
+        model = plain_model(saved if version else start)
         with torch.no_grad():
-            expected = plain_outputs(model, batch, VOCABULARY, 1.0)["log_probs"][batch.mask].numpy()
+            expected = plain_outputs(model, batch, vocabulary, 1.0)["log_probs"][batch.mask].numpy()
         gaps = np.abs(drawn - expected)
         assert gaps[versions == version].max() < 2e-4
         assert gaps[versions != version].mean() > 2e-3
