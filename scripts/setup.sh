@@ -2,7 +2,7 @@
 setup() {
     local root wanted
     root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-    wanted=(--editable "$root")
+    wanted=(--editable "$root[plot]")
     if [ "${1:-}" = tests ]; then
         wanted=(--editable "$root[dev]" --requirements "$root/tests/requirements.txt")
     fi

@@ -48,7 +48,7 @@ class EpisodeRunner:
     @property
     def in_a_call(self) -> bool:
         """Calls have deadlines, so waiting for one is no stall."""
-        return any(guard.pending for guard in self._agents.toolbox.guards.values())
+        return self._agents.toolbox.in_a_call
 
     def start(self, tasks: Sequence[Task]) -> None:
         for task in tasks:

@@ -42,7 +42,7 @@ def why_unscored(samples: Sequence[Sample]) -> str | None:
     reason = f"Of the last {len(samples)} responses, {counts}."
     for sample in samples:
         if sample.outcome.failure:
-            return f"{reason} The reward function failed first on {sample.attempt.origin}: {sample.outcome.detail}"
+            return f"{reason} The first failure was on {sample.attempt.origin}: {sample.outcome.detail}"
     return reason
 
 

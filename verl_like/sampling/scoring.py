@@ -12,6 +12,7 @@ from verl_like.rewards.outcome import Outcome, with_overlong_penalty
 from verl_like.rewards.pool import RewardPool
 from verl_like.rollout.messages import Drawn
 from verl_like.sampling.attempts import Attempts
+from verl_like.sampling.episode_outcomes import EpisodeOutcomes
 from verl_like.sampling.samples import Sample
 
 
@@ -40,13 +41,15 @@ class Scoring:
 
     def __post_init__(self) -> None:
         self._attempts = Attempts(self.config, self.tokenizer, self.function)
+        self._episodes = EpisodeOutcomes()
 
     def submit(self, prompt: Prompt, group: int, drawn: Drawn, validating: bool) -> Pending:
         """Scoring starts now, unless the result `awaits_batch`."""
         completion = drawn.completion
         sample = Sample(prompt, group, completion, self._attempts.of(prompt, completion), Outcome(), drawn.versions)
-        if isinstance(completion, Episode) and completion.reward is not None:
-            return Pending(replace(sample, outcome=Outcome.of(completion.reward)))
+        own_outcome = self._episodes.of(prompt, completion) if isinstance(completion, Episode) else None
+        if own_outcome is not None:
+            return Pending(replace(sample, outcome=own_outcome))
         if not len(completion.token_ids):
             return Pending(sample)
         if self.function and (validating or not self.model):

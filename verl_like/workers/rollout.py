@@ -56,7 +56,7 @@ class EngineWorker(Worker):
     def add_agents(self, config: Config, tokenizer: Tokenizer, store_address: tuple[str, int], name: str) -> None:
         """From now on, requests are tasks, and come back as episodes. The store holds the tools' shared caps."""
         if self.rank.index % self.share_size == 0:
-            agents = Agents(config, tokenizer, dist.TCPStore(*store_address))
+            agents = Agents(config, tokenizer, dist.TCPStore(*store_address), holder=name)
             self._runner = EpisodeRunner(agents, self._plan.max_length)
         self._server.generator = Episodes(self.rank, self.engine, self._plan, self._runner)
 
