@@ -1,16 +1,19 @@
 """The rollout service and its two kinds of batches, over simulated engines."""
 
 import random
-from dataclasses import replace
+from dataclasses import asdict, replace
 
+import numpy as np
 import pytest
 
 from scripts.simulate_modes import MODES, Simulation, settings_for
 from scripts.simulated_engines import Costs, SimulatedEngine, SimulatedEngines, length_of
+from verl_like.agents.episode import Call, Episode
 from verl_like.config import load_config
 from verl_like.data.order import Order, Position
-from verl_like.rollout.messages import Instruction, Report
+from verl_like.rollout.messages import Drawn, Instruction, Report, VersionSpan
 from verl_like.sampling.groups import GroupMaker, Purpose
+from verl_like.sampling.stored_queue import StoredGroup, StoredQueue
 from verl_like.workers.serving import Inbox
 
 COSTS = Costs(rows=6, mean_length=300, tick_seconds=0.1)
@@ -102,6 +105,19 @@ def test_a_run_that_resumes_after_every_step_trains_each_prompt_once(mode, chang
     assert_whole(batches)
     carried = sum(taken.metrics["training/off_policy/carried_token_share"] for taken in batches)
     assert (carried > 0) == (not change)
+
+
+def test_an_episode_comes_back_from_a_stored_queue_as_it_was():
+    failure = Call("user", "error", 0.5, True, "it broke")
+    tokens = np.arange(4, dtype=np.int32)
+    log_probs = np.array([-1, np.nan, np.nan, -2], np.float32)
+    mask = ~np.isnan(log_probs)
+    messages = [{"role": "tool", "content": "7"}]
+    episode = Episode(3, tokens, log_probs, "stop", tokens[:2], mask, 4, 0.5, {"a": [1]}, [failure], messages, failure)
+    drawn = Drawn(episode, (VersionSpan(1, 1), VersionSpan(2, 1)))
+    queue = StoredQueue(Position(1, 2), [StoredGroup(9, Position(1, 1), 1, [None, drawn])], [2, 8])
+    np.testing.assert_equal(asdict(StoredQueue.from_bytes(queue.to_bytes())), asdict(queue))
+    assert StoredQueue.from_bytes(queue.to_bytes()).groups[0].responses[1].completion.broken_by == failure
 
 
 def test_the_batch_of_a_dropped_step_stays_in_the_checkpoint():

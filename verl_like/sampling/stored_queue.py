@@ -64,12 +64,10 @@ def _described(drawn: Drawn, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     """Its arrays join `arrays`, and the description has their keys."""
     fields = {}
     keys = {}
-    for name, value in vars(drawn.completion).items():
+    for name, value in asdict(drawn.completion).items():
         if isinstance(value, np.ndarray):
             keys[name] = str(len(arrays))
             arrays[keys[name]] = np.ascontiguousarray(value)
-        elif name == "calls":
-            fields[name] = [asdict(call) for call in value]
         else:
             fields[name] = plain(value)
     return {"fields": fields, "arrays": keys, "versions": drawn.versions}
@@ -81,4 +79,6 @@ def _rebuilt(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Draw
     if "calls" not in fields:
         return Drawn(Completion(**fields), versions)
     fields["calls"] = [Call(**call) for call in fields["calls"]]
+    if fields["broken_by"]:
+        fields["broken_by"] = Call(**fields["broken_by"])
     return Drawn(Episode(**fields), versions)
