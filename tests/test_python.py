@@ -22,6 +22,7 @@ import PIL.Image
 import psutil
 import pytest
 import torch
+from test_cluster import two_nodes  # noqa: F401
 
 import verl_like
 from support.batches import assert_equal
@@ -166,6 +167,16 @@ def test_fine_tuning_twice_trains_twice():
     assert first.curve("train/loss")[1] == second.curve("train/loss")[1]
     assert second.curve("val/loss")[3] < first.curve("val/loss")[3]
     assert (second.model_path / "model.safetensors").exists()
+
+
+@on_shared_workers
+def test_the_examples_of_the_reference_run():
+    page = (ROOT / "docs/python.md").read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny()))
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", page.replace("range(40)", "range(12)"), re.DOTALL):
+        exec(block, names)
+    assert (names["result"].step, len(names["evaluation"].responses)) == (1, 32)
+    assert Path("exported/model.safetensors").exists()
 
 
 def test_settings_by_their_last_part_nested_or_whole(tmp_path):
@@ -330,3 +341,32 @@ def test_the_notebook_example_runs_from_an_installed_wheel(tmp_path):
     models = re.findall(r"^limit \d+: .* (\S+)$", command.output, re.MULTILINE)
     assert len(set(models)) == 2
     assert all(Path(model, "model.safetensors").exists() for model in models)
+
+
+ON_TWO_NODES = """
+import pathlib, ray, verl_like
+
+def tools_in(folder):
+    def calc_gsm8k_reward(answer: str) -> str:
+        '''Check an answer.
+
+        Args:
+            answer: The number.
+        '''
+        (folder / ("node-" + ray.get_runtime_context().get_node_id())).touch()
+        return "right"
+    return [calc_gsm8k_reward]
+
+rows = [dict(prompt=[dict(role="user", content=str(n))]) for n in range(4)]
+verl_like.train({model!r}, rows, lambda: 1, tools=tools_in(pathlib.Path.cwd()), **{settings!r})
+"""
+
+
+@pytest.mark.slow
+def test_a_closure_runs_as_a_tool_on_two_nodes(two_nodes, tmp_path):  # noqa: F811
+    settings = TOY | {"max_prompt_length": 900, "max_response_length": 90, "nnodes": 2}
+    program = ON_TWO_NODES.format(model=str(tiny_caller()), settings=settings)
+    environment = two_nodes.client() | {"RAY_ADDRESS": two_nodes.address}
+    with Command(tmp_path, [sys.executable, "-c", program], environment) as command:
+        assert command.status() == 0, command.output
+    assert len(list(tmp_path.glob("node-*"))) == 2

@@ -15,10 +15,9 @@ from verl_like.commands.cli import parse_settings, run_command
 from verl_like.config import Config
 from verl_like.config.load import load_part
 from verl_like.controller import ResourcePool, WorkerGroup, connect
+from verl_like.controller.roles import DeviceGroup
 from verl_like.errors import RunError
-from verl_like.planning.plan import Hardware
 from verl_like.versions import installed_versions, untested
-from verl_like.workers.device import DeviceWorker
 from verl_like.workers.probe import CollectiveProbe
 
 STALL_SECONDS = 300  # compiling shows no progress
@@ -38,7 +37,7 @@ def check(pool: ResourcePool, config: Config) -> None:
     pool.stage = "the self-check"
     print(f"{pool.nodes} node(s) x {pool.ranks_per_node} rank(s) on {pool.device}")
     with pool.borrowed():
-        hardware: list[Hardware] = WorkerGroup(pool, "device", DeviceWorker).hardware(pool.nodes, pool.ranks_per_node)
+        hardware = DeviceGroup(pool).hardware()
         _check_collectives(pool)
     has_vllm = all(rank.has_vllm for rank in hardware)
     if config.rollout.name == "vllm" and not has_vllm:
@@ -58,7 +57,7 @@ def check(pool: ResourcePool, config: Config) -> None:
 
 
 def _check_collectives(pool: ResourcePool) -> None:
-    timings = WorkerGroup(pool, "collectives", CollectiveProbe).collectives()
+    timings = WorkerGroup(pool, "collectives", CollectiveProbe).call_all(CollectiveProbe.collectives)
     for name in timings[0]:
         print(f"{name}: correct, {1000 * max(rank[name] for rank in timings):.1f} ms for 16 MiB per rank")
 

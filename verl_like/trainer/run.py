@@ -13,7 +13,8 @@ import torch
 from verl_like.checkpoints.run_folder import make_folder
 from verl_like.checkpoints.saving import Checkpoints
 from verl_like.config import Config
-from verl_like.controller import ResourcePool, WorkerGroup
+from verl_like.controller import ResourcePool
+from verl_like.controller.roles import DeviceGroup
 from verl_like.errors import InputError, OutOfMemory, WorkerError
 from verl_like.parallel.hardware import local_hardware
 from verl_like.planning.describe import OUT_OF_MEMORY_ADVICE, describe
@@ -27,7 +28,6 @@ from verl_like.trainer.loop import Loop, already_finished
 from verl_like.trainer.pool_sources import BorrowedPool, OwnPool, PoolSource
 from verl_like.trainer.preemption import EXIT_STATUS, Preempted, Preemption
 from verl_like.versions import installed_versions, unlike_the_driver, untested
-from verl_like.workers.device import DeviceWorker
 
 log = logging.getLogger(__name__)
 ASSUMED_HOST_BYTES = 1024 * GIB  # of a GPU node that is not there
@@ -124,11 +124,10 @@ class _Attempts:
     def _train(self, pool: ResourcePool) -> None:
         job = self.job
         checkpoints = self.checkpoints
-        devices = WorkerGroup(pool, "device", DeviceWorker)
+        devices = DeviceGroup(pool)
         for warning in unlike_the_driver(devices.versions()):
             log.warning(warning)
-        hardware_of_ranks: list[Hardware] = devices.hardware(pool.nodes, pool.ranks_per_node)
-        smallest = min(hardware_of_ranks, key=lambda hardware: (hardware.device_bytes, hardware.host_bytes))
+        smallest = min(devices.hardware(), key=lambda hardware: (hardware.device_bytes, hardware.host_bytes))
         plan = _plan(job, smallest)
         if plan.engine and plan.engine.name == "vllm":
             self.pools.forbid_reuse()  # vLLM keeps its process groups and its allocator for good

@@ -33,8 +33,9 @@ def check_gradients(pool: ResourcePool, folder: Path, compiles: bool) -> None:
     for plan in _layouts(pool, compiles):
         with pool.borrowed():
             probe = WorkerGroup(pool, "gradient", GradientProbe, ModelSource(str(folder)), plan, actor, VOCABULARY, 1.0)
-            probe.backward(batch)
-            errors = torch.stack([(_flat(of_rank) - expected).norm() for of_rank in probe.gradients()])
+            probe.call_split(GradientProbe.backward, batch)
+            gradients = probe.call_all(GradientProbe.gradients)
+            errors = torch.stack([(_flat(of_rank) - expected).norm() for of_rank in gradients])
         error = float(errors.max() / expected.norm())
         layout = _described(plan)
         print(f"{layout}: the gradient is within {error:.1e} of the plain one")

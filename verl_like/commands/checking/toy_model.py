@@ -28,10 +28,10 @@ def toy_model(pool: ResourcePool, config: Config) -> Iterator[Path]:
         _write(folder, kv_heads)
         files = {path.name: path.read_bytes() for path in folder.iterdir()}
         with pool.borrowed():
-            WorkerGroup(pool, "files", FileCourier).deliver(folder, files)
+            WorkerGroup(pool, "files", FileCourier).call_all(FileCourier.deliver, folder, files)
         yield folder
         with pool.borrowed():
-            WorkerGroup(pool, "files", FileCourier).remove(folder)
+            WorkerGroup(pool, "files", FileCourier).call_all(FileCourier.remove, folder)
 
 
 def _write(folder: Path, kv_heads: int) -> None:
