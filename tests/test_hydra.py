@@ -99,7 +99,9 @@ def test_the_rest_of_the_grammar(monkeypatch, messages):
         f"~{A}.actor.optim.clip_grad=5",
         "+hydra.job.env_set.FROM_HYDRA=${trainer.total_epochs}",
         "hydra/job_logging=disabled",
+        "+custom_reward_function.reward_kwargs.weights.openai/gsm8k=2",
     )
+    assert config.reward.custom_reward_function.reward_kwargs == {"weights": {"openai/gsm8k": 2}}
     assert (config.actor.optim.betas, config.actor.optim.clip_grad, config.trainer.total_epochs) == ((0.9, 0.95), 1, 2)
     assert config.data.train_files == ("c.parquet", f"{os.getcwd()}/b.parquet")
     assert os.environ["FROM_HYDRA"] == "2"

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -67,7 +68,7 @@ class CommandLine:
                 self._remove(override.key, settings)
             elif override.key.startswith("hydra/"):
                 settings[override.key.replace("/", ".", 1) + ".name"] = override.value()
-            elif "/" in override.key or "@" in override.key:
+            elif re.match(r"[^.]*[/@]", override.key):  # further on, a name may have these, as a data source's does
                 raise InputError(f"{override}: --config-path and --config-dir hold no such config group.")
             else:
                 _set(override, settings)
