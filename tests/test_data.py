@@ -11,7 +11,9 @@ import pytest
 from support.models import BOS, EOS, STOP, tiny
 from support.runs import toy_rows, write_rows
 from verl_like.config.data import DataConfig
+from verl_like.config.sft import SftDataConfig
 from verl_like.data import store, text_files
+from verl_like.data.examples import Examples
 from verl_like.data.order import Order, Position
 from verl_like.data.prompts import Prompts
 from verl_like.data.tokenizer import Tokenizer
@@ -28,6 +30,9 @@ SAVED = {
     "lines.json": JSONL.encode(),
     "array.json": b"\n" + json.dumps(ROWS, indent=2).encode(),
     "clean.csv": CSV.encode(),
+    "joined.csv": CSV.replace("[2] + 2,4", "\ufeffprompt,answer\n[2] + 2,4").encode(),
+    "joined in another order.csv": CSV.replace("[2] + 2,4", "Answer,prompt\n4,[2] + 2").encode(),
+    "array with a mark.json": json.dumps(ROWS).encode("utf-16"),
     "excel.csv": ("\ufeffMy prompts;;\n\nPROMPT; Answer;\n" + '"Grüße, ""you"";\nall";1;\n;;\n[2] + 2;4;\n')
     .replace("\n", "\r\n")
     .encode(),
@@ -48,6 +53,10 @@ BAD = {
     "long.jsonl": (json.dumps({"prompt": "x" * 600}).encode(), r"601 tokens, and data\.max_prompt_length=512"),
     "ragged.csv": (b"prompt,answer\na,1\nb,c,2\n", "line 3: 3 cells under a header of 2"),
     "quote.csv": (b'prompt,answer\n"a,1\nb,2\n', "line 2: .* Check the quotes"),
+    "stray.tsv": (b'prompt\tanswer\nx\t0\n"a\t1\nb is 5"\t2\n', "line 3: a quote joins the lines up to 4"),
+    "stray in the last.tsv": (b'prompt\tanswer\na\t"1\nb\t2\nc\t3"\n', "line 2: a quote joins the lines up to 4"),
+    "nan.jsonl": (b'{"prompt": NaN}', "line 1: the column 'prompt' is missing or null"),
+    "info.jsonl": (rb'{"prompt": "a", "extra_info": "{\"a\": "}', "the column 'extra_info' cannot be decoded"),
     "header.csv": (b"question,answer\na,1\n", "header with the column 'prompt'"),
     "fake.parquet": (JSONL.encode(), "cannot be read as parquet"),
     "sheet.xlsx": (b"", "must end in"),
@@ -94,6 +103,69 @@ def test_an_oversized_row_is_refused(load, tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "MAX_ROW_BYTES", 2**20)
     with pytest.raises(InputError, match="line 1: a row may have at most 1 MiB"):
         load(write_rows(tmp_path / "big.jsonl", [{"prompt": "a", "x": "y" * 2**20}]))
+
+
+@pytest.mark.parametrize("name", ["big.json", "big.json.gz"])
+def test_an_oversized_array_is_refused_unread(load, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(text_files, "MAX_JSON_BYTES", 2**22)
+    data = json.dumps([{"prompt": "a" * 1000}] * 5000).encode()
+    (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    tracemalloc.start()
+    with pytest.raises(InputError, match="is a JSON array of over"):
+        load(tmp_path / name)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**20
+
+
+def test_of_a_huge_row_only_the_ends_are_tokenised(load, tmp_path, tokenizer, monkeypatch):
+    text = "".join(f"today {number} " for number in range(20_000))
+    rows = [{"prompt": text, "messages": [{"role": "user", "content": text}, {"role": "assistant", "content": "A"}]}]
+    path = write_rows(tmp_path / "p.jsonl", [*rows, {"prompt": "a", "messages": rows[0]["messages"][1:] * 2}])
+    (whole,) = tokenizer.encode([text], [False])
+    lengths = []
+    encode = type(tokenizer.backend).__call__
+
+    def measured(backend, texts, **options):
+        lengths.extend(map(len, [texts] if isinstance(texts, str) else texts))
+        return encode(backend, texts, **options)
+
+    monkeypatch.setattr(type(tokenizer.backend), "__call__", measured)
+    assert len(load(path, filter_overlong_prompts=True)) == 1
+    for side, expected in {"left": whole[-512:], "right": whole[:512], "middle": whole[:256] + whole[-256:]}.items():
+        assert ids(load(path, truncation=side))[0] == expected
+    with pytest.raises(InputError, match=r"line 1: it has over \d+ tokens"):
+        load(path)
+    example = Examples(SftDataConfig(train_files=path, truncation="left"), tokenizer, "train")[0]
+    assert tokenizer.decode(example.ids[example.mask].tolist(), True) == "A</s>"
+    assert max(lengths) < 20_000
+
+
+def test_a_missing_value_is_no_ground_truth_and_hides_none(load, tmp_path):
+    nan = float("nan")
+    cells = [
+        ({"answer": nan}, None),
+        ({"ground_truth": "", "answer": "4"}, "4"),
+        ({"ground_truth": " ", "answer": nan, "solution": 0}, 0),
+        ({"reward_model": {"ground_truth": nan}, "answer": 4}, 4),
+        ({"reward_model": {"ground_truth": []}, "answer": 4}, 4),
+        ({"reward_model": '{"ground_truth": []}'}, []),
+        ({"reward_model": nan, "extra_info": nan, "images": nan, "tools": nan, "data_source": nan, "answer": 4}, 4),
+    ]
+    prompts = load(write_rows(tmp_path / "p.jsonl", [{"prompt": "a"} | row for row, _ in cells]))
+    assert [prompt.ground_truth for prompt in prompts] == [truth for _, truth in cells]
+    assert {prompt.data_source for prompt in prompts} == {"default"}
+    assert load(write_rows(tmp_path / "p.jsonl", [{"prompt": "a", "x": nan}]), answer_key="x")[0].ground_truth is None
+
+
+def test_lines_that_a_quote_joins_are_named_only_if_each_could_be_a_row(load, tmp_path, messages):
+    (tmp_path / "code.tsv").write_text('prompt\tanswer\n"def f():\n\treturn 1"\t1\n')
+    (tmp_path / "prose.csv").write_text('prompt,answer\n"Well, then\nwhat?",1\n')
+    assert len(load(tmp_path / "code.tsv", tmp_path / "prose.csv")) == 2
+    assert "quote" not in messages.text.replace(str(tmp_path), "")
+    (tmp_path / "stray.csv").write_text('prompt,answer\n"a,1\nb is 5",2\n')
+    load(tmp_path / "stray.csv")
+    assert "stray.csv, line 2: a quote joins the lines up to 3" in messages.text
 
 
 def test_columnar_nulls_never_reach_the_prompt_and_schemas_may_differ(load, tmp_path):

@@ -19,6 +19,7 @@ from support.runs import (
     train,
     write_rows,
 )
+from support.templates import turn
 from support.vision import pictured_rows, tiny_vlm
 from verl_like.config.sft import load_sft_config
 from verl_like.data.examples import Examples
@@ -34,10 +35,6 @@ REASONING = (
     "{{ m.content }}{% for call in m.tool_calls %}[{{ call.name }}]{% endfor %}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
-
-
-def turn(role, content, **more):
-    return {"role": role, "content": content} | more
 
 
 def chats(count):
@@ -129,7 +126,7 @@ def plain_loss(model, examples):
         ids = torch.from_numpy(example.ids).long()
         labels = ids.masked_fill(~torch.from_numpy(example.mask), -100)
         total += (
-            model(ids[None], labels=labels[None], use_cache=False, **image_arguments(model, ids, example.pictures)).loss
+            model(ids[None], labels=labels[None], use_cache=False, **image_arguments(model, ids, example.images)).loss
             * example.mask.sum()
         )
     return total / sum(int(example.mask.sum()) for example in examples)

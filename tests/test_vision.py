@@ -20,7 +20,7 @@ from support.vision import FAMILIES, batch_of, loaded_prompts, mini_batch, pictu
 from support.workers import inside, start_actor, start_rollout
 from verl_like.config.data import DataConfig
 from verl_like.data.files import Record
-from verl_like.data.images import take_pictures
+from verl_like.data.images import take_images
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import InputError
 from verl_like.models.plain import plain_model, plain_outputs
@@ -138,10 +138,10 @@ def test_an_image_reads_the_same_in_every_form(tmp_path):
     chats = [([{"role": "user", "content": "<image>"}], {"images": [form]}) for form in forms]
     chats.append(([{"role": "user", "content": [{"type": "image", "image": "a.png"}]}], {}))
     for chat, columns in chats:
-        _, _, (picture,) = take_pictures(
+        (image,) = take_images(
             Record(str(tmp_path / "rows.jsonl"), "row 1", columns), chat, DataConfig(), tokenizer
-        )
-        assert picture.loaded().open().tobytes() == Image.open(io.BytesIO(data)).tobytes()
+        ).images
+        assert image.loaded().open().tobytes() == Image.open(io.BytesIO(data)).tobytes()
 
 
 def test_prompts_from_parquet_equal_the_processors(tmp_path):

@@ -29,7 +29,9 @@ class EncodedImage:
         wanted = min(max(pixels, self.min_pixels or 0), self.max_pixels or math.inf)
         if wanted == pixels:
             return image.convert("RGB")
-        width, height = (max(1, int(side * math.sqrt(wanted / pixels))) for side in image.size)
+        scale = math.sqrt(wanted / pixels)
+        width = max(1, int(image.width * scale))
+        height = max(1, int(image.height * scale))
         return image.convert("RGB").resize((width, height))
 
 
@@ -42,4 +44,4 @@ class PromptImages:
     length: int  # of the grown prompt
 
     def loaded(self) -> "PromptImages":
-        return replace(self, pictures=tuple(picture.loaded() for picture in self.pictures))
+        return replace(self, pictures=tuple(image.loaded() for image in self.pictures))

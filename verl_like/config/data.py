@@ -37,6 +37,8 @@ class DataConfig(Section):
     """Column of the prompt: a list of messages, or a string."""
     plain_prompts: Literal["raw", "user"] = "raw"
     """A string is given to the model as it is, or through the chat template as one user message."""
+    rendered_prompts: bool = False
+    """The prompts are rendered already, as TinyZero's are: the text of a row's one message is used as it is."""
     answer_key: str | None = None
     """Column of the ground truth. Unset: `reward_model.ground_truth`, `ground_truth`, `answer` or `solution`."""
     image_key: str = "images"

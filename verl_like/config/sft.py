@@ -14,8 +14,9 @@ from verl_like.errors import InputError
 
 
 class SftDataConfig(DataConfig):
-    layout: Literal["auto", "chats", "pairs"] = "auto"
-    """Rows are whole chats, or pairs of a prompt and a response. `auto`: chats if a file has `messages_key`."""
+    layout: Literal["auto", "chats", "pairs", "completions", "texts"] = "auto"
+    """Rows are chats, pairs of a question and an answer, TRL's `prompt` and `completion`, or TRL's `text`. `auto`: as
+    the columns of each file suggest."""
     messages_key: str = "messages"
     """Column of a chat. Its assistant turns are trained."""
     tools_key: str = "tools"
@@ -108,23 +109,26 @@ def load_sft_config(settings: Mapping[str, Any]) -> SftConfig:
     given = dict(flatten(settings))
     if given.get("optim") == "fsdp":  # this and `engine` choose a group of verl's defaults
         del given["optim"]
-    if (engine := given.pop("engine", "fsdp")) != "fsdp":
+    engine = given.pop("engine", "fsdp")
+    if engine != "fsdp":
         raise InputError(f"engine={engine}: training always uses FSDP2; Megatron and others are not supported.")
     names = {key.lstrip("+"): key for key in given}
-    defaults = DEFAULTS | (OLD_DEFAULTS if "model.partial_pretrain" in names else {})
-    if (key := names.get("data.multiturn.enable")) is not None:
-        defaults["data.layout"] = "chats" if given.pop(key) else "pairs"
+    defaults = dict(DEFAULTS)
+    if "model.partial_pretrain" in names:
+        defaults |= OLD_DEFAULTS
+    if "data.multiturn.enable" in names:
+        multiturn = given.pop(names["data.multiturn.enable"])
+        defaults["data.layout"] = "chats" if multiturn else "pairs"
     elif names.keys() & {"data.prompt_key", "data.response_key"}:
         defaults["data.layout"] = "pairs"
     defaults = {key: value for key, value in defaults.items() if key not in names}
-    config = load_config(defaults | given, SFT)
-    # The negative log-likelihood is the plain policy gradient loss with an advantage of 1.
-    actor = config.actor.model_copy(
-        update={
-            "policy_loss": config.actor.policy_loss.model_copy(update={"loss_mode": "gpg"}),
-            "ppo_mini_batch_size": config.data.train_batch_size,
-        }
-    )
+    return _as_policy_gradient(load_config(defaults | given, SFT))
+
+
+def _as_policy_gradient(config: Config) -> SftConfig:
+    """The negative log-likelihood is the plain policy gradient loss with an advantage of 1, in one update per step."""
+    loss = config.actor.policy_loss.model_copy(update={"loss_mode": "gpg"})
+    actor = config.actor.model_copy(update={"policy_loss": loss, "ppo_mini_batch_size": config.data.train_batch_size})
     roles = config.actor_rollout_ref.model_copy(update={"actor": actor})
     critic = config.critic.model_copy(update={"enable": False})
     return cast(SftConfig, config.model_copy(update={"actor_rollout_ref": roles, "critic": critic}))

@@ -1,22 +1,27 @@
-"""From the name of a data file or set to its records."""
+"""From the name of a data file or set to its records. What is the same for every type of file is done here."""
 
+import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+from verl_like.data.columnar import dataset_records, parquet_records, without_nulls
+from verl_like.data.embedded import chat_in, structure_in, why_undecodable
+from verl_like.data.tables import csv_records, folded
+from verl_like.data.text_files import Records, json_records
+from verl_like.errors import InputError, printable
 
-from verl_like.data.text_files import Records, csv_records, folded, json_records
-from verl_like.errors import InputError
+__all__ = ["Record", "is_null", "read_records", "without_nulls"]
 
 MAX_DEPTH = 32
-BATCH_ROWS = 256
-_CONVERSATION_COLUMNS = ("tools", "messages")
+CHAT_COLUMNS = ("messages", "conversations", "completion", "tools", "functions")
+# Where these hold a list or an object as text, it is decoded.
+STRUCTURED_COLUMNS = ("reward_model", "extra_info", "images", "messages", "tools")
+_HUB_NAME = re.compile(r"hf://.+|\w[\w.-]*/[\w-]+(:[\w.-]*){0,2}")
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Record:
         return f"{self.file}, {self.place}"
 
     def error(self, problem: str) -> InputError:
-        return InputError(f"{self}: {problem}")
+        return InputError(printable(f"{self}: {problem}"))
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -44,103 +49,91 @@ class Record:
             raise self.error(str(error)) from None
 
     def mapping(self, column: str) -> dict[str, Any]:
-        value = self.columns.get(column) or {}
+        value = structure_in(self.columns.get(column))
+        if is_null(value) or not value:
+            return {}
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            raise self.error(f"the column {column!r} cannot be decoded: {why_undecodable(value)}")
         if not isinstance(value, dict):
             raise self.error(f"the column {column!r} must be an object, not {type(value).__name__}.")
         return value
 
+    def require(self, *columns: str) -> None:
+        """At least one of them must have a value."""
+        if all(self.columns.get(column) is None for column in columns):
+            names = " or ".join(map(repr, columns))
+            present = ", ".join(str(column) for column, value in self.columns.items() if value is not None)
+            raise self.error(f"the column {names} is missing or null. The row has: {present[:300]}.")
+
+
+def is_null(value: Any) -> bool:
+    """pandas writes NaN where a value is missing."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
 
 def read_records(
-    name: str, key: str, required: str, known: Collection[str] = (), split: str = "train"
+    name: str, key: str, required: str | Sequence[str], known: Collection[str] = (), split: str = "train"
 ) -> Iterator[Record]:
-    """`key` is the setting that gave `name`. Columns named like `required` or `known`, in any case, get those names."""
-    spelling = {folded(column): column for column in (*known, required)}
-    spelt = lru_cache(1024)(lambda column: spelling.get(folded(column)) or column)
-    for file, records in _sources(name, key, required, split):
-        for place, columns in records:
-            if not isinstance(columns, dict):
-                raise InputError(f"{file}, {place}: a row must be an object, not {type(columns).__name__}.")
-            renamed = {column: spelt(column) for column in columns}
-            record = Record(file, place, {old if new in columns else new: columns[old] for old, new in renamed.items()})
-            if record.columns.get(required) is None:
-                present = ", ".join(column for column, value in columns.items() if value is not None)
-                raise record.error(f"the column {required!r} is missing or null. The row has: {present[:300]}.")
-            if _deeper_than(columns, MAX_DEPTH):
-                raise record.error(f"a row may be nested at most {MAX_DEPTH} levels deep.")
-            yield record
+    """`key` is the setting that gave `name`. Each row must have a value in one of the `required` columns.
 
+    A column whose name is one of `required` or `known`, apart from case and spaces, gets that name.
+    """
+    required = [required] if isinstance(required, str) else required
+    spellings = {folded(column): column for column in (*known, *required)}
 
-def _sources(name: str, key: str, required: str, split: str) -> Iterator[tuple[str, Records]]:
+    @lru_cache(1024)
+    def spelt(column: str) -> str:
+        return spellings.get(folded(column)) or column
+
     path = Path(name).expanduser()
-    if path.is_file():
-        yield str(path), _file_records(path, required)
-    elif not path.exists() and not re.fullmatch(r"hf://.+|\w[\w.-]*/[\w-]+(:[\w.-]*){0,2}", name):
-        raise InputError(f"{key}: {path} does not exist.")
-    else:
-        yield name, _dataset_records(name, key, required, split)
+    file = str(path) if path.is_file() else name
+    for place, row in _raw_records(name, key, required, split):
+        if not isinstance(row, dict):
+            raise InputError(f"{file}, {place}: a row must be an object, not {type(row).__name__}.")
+        record = Record(file, place, {})
+        for column, value in row.items():
+            new_name = column if spelt(column) in row else spelt(column)
+            record.columns[new_name] = value
+        _decode_columns(record, required, spellings.values())
+        record.require(*required)
+        if _deeper_than(record.columns, MAX_DEPTH):
+            raise record.error(f"a row may be nested at most {MAX_DEPTH} levels deep.")
+        yield record
 
 
-def _file_records(path: Path, required: str) -> Records:
+def _decode_columns(record: Record, required: Sequence[str], known: Collection[str]) -> None:
+    columns = record.columns
+    for name, value in columns.items():
+        if isinstance(value, float) and is_null(value) and name in known:
+            columns[name] = None
+        elif isinstance(value, str) and name in required:
+            try:
+                columns[name] = chat_in(value)
+            except InputError as error:
+                raise record.error(f"the column {name!r} {error}") from None
+        elif name in STRUCTURED_COLUMNS:
+            columns[name] = structure_in(value)
+
+
+def _raw_records(name: str, key: str, required: Sequence[str], split: str) -> Records:
+    path = Path(name).expanduser()
+    chat_columns = {column.casefold() for column in (*required, *CHAT_COLUMNS)}
+    if not path.is_file():
+        if not path.exists() and not _HUB_NAME.fullmatch(name):
+            raise InputError(f"{key}: {path} does not exist.")
+        return dataset_records(name, key, chat_columns, split)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".parquet", ".pq"):
-        return _parquet_records(path, required)
+        return parquet_records(path, chat_columns)
     if suffix in (".jsonl", ".ndjson", ".json"):
         return json_records(path)
     if suffix in (".csv", ".tsv"):
-        structured = (folded(required), "reward_model", "extra_info", "images", *_CONVERSATION_COLUMNS)
-        return csv_records(path, required, structured)
+        return csv_records(path, required)
     raise InputError(f"{path}: the name must end in .parquet, .jsonl, .json, .csv or .tsv.")
 
 
-def _parquet_records(path: Path, required: str) -> Records:
-    try:
-        with pq.ParquetFile(path) as file:
-            yield from _columnar_records(file.iter_batches(BATCH_ROWS), required)
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{path} cannot be read as parquet: {str(error).splitlines()[0]}") from None
-
-
-def _dataset_records(name: str, key: str, required: str, split: str) -> Records:
-    """A folder or a hub set, `owner/name[:config[:split]]`."""
-    path = Path(name).expanduser()
-    what = f"{key}: {name} is " + ("a folder" if path.exists() else "no file")
-    try:
-        import datasets
-    except ImportError:
-        raise InputError(f"{what}. To read a `datasets` set, install the `hub-data` extra.") from None
-    try:
-        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-            found = datasets.load_from_disk(str(path))
-        elif path.exists():
-            found = datasets.load_dataset(str(path))
-        else:
-            repository, config, chosen, *_ = *name.removeprefix("hf://").split(":"), "", ""
-            found = datasets.load_dataset(repository, config or None, split=chosen or None)
-    except Exception as error:
-        raise InputError(f"{what}, and `datasets` gave: {str(error).strip().splitlines()[0]}") from None
-    if isinstance(found, dict):
-        wanted = ["train"] if split == "train" else ["validation", "test", "val"]
-        usable = list(found) if len(found) == 1 else [part for part in wanted if part in found]
-        if not usable:
-            raise InputError(f"{key}: {name} has the splits {list(found)}, and none of {wanted}.")
-        found = found[usable[0]]
-    yield from _columnar_records(found.with_format("arrow").iter(BATCH_ROWS), required)
-
-
-def _columnar_records(batches: Iterator[Any], required: str) -> Records:
-    conversation = (required.casefold(), *_CONVERSATION_COLUMNS)
-    rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
-    for number, row in enumerate(rows, 1):
-        yield f"row {number}", {k: without_nulls(v) if k.casefold() in conversation else v for k, v in row.items()}
-
-
-def without_nulls(value: Any) -> Any:
-    """Columnar storage gives each object the keys of all the others, as nulls, which a template would print."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
 def _deeper_than(value: dict[str, Any] | list[Any], levels: int) -> bool:
+    if levels == 0:
+        return True
     items = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_deeper_than(item, levels - 1) for item in items if isinstance(item, dict | list))
+    return any(_deeper_than(item, levels - 1) for item in items if isinstance(item, dict | list))

@@ -3,81 +3,95 @@
 import base64
 import io
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from verl_like.config.data import DataConfig
+from verl_like.data.chats import is_image
+from verl_like.data.embedded import structure_in
 from verl_like.data.files import Record
-from verl_like.data.tokenizer import Messages, Tokenizer
+from verl_like.data.template import Message, Messages
+from verl_like.data.tokenizer import Tokenizer
 from verl_like.images import EncodedImage, PromptImages
 
 MARKER = "<image>"
+SINGLE_IMAGE_COLUMN = "image"  # in TRL's data sets
+_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path")
 
 
-def take_pictures(
-    record: Record, content: str | Messages, config: DataConfig, tokenizer: Tokenizer
-) -> tuple[Record, str | Messages, tuple[EncodedImage, ...]]:
-    """The row without its images, the prompt with a placeholder for each, and the images in their order."""
-    if record.columns.get(config.video_key):
+@dataclass(frozen=True)
+class Illustrated:
+    record: Record  # without the column of images
+    content: str | Messages  # with a placeholder for each image
+    images: tuple[EncodedImage, ...] = ()  # in the order of the placeholders
+
+
+def take_images(record: Record, content: str | Messages, config: DataConfig, tokenizer: Tokenizer) -> Illustrated:
+    if _listed(record.columns.get(config.video_key)):
         raise record.error("videos are not supported.")
-    column = record.columns.get(config.image_key)
-    listed = list(column) if isinstance(column, list | tuple) else [column] * (column not in (None, ""))
-    messages = [] if isinstance(content, str) else content
-    parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
-    if not listed and not any(map(_is_image, parts)) and not tokenizer.processor:
-        return record, content, ()
+    column = config.image_key
     if not tokenizer.processor:
-        raise record.error("the row has an image, but the model takes only text.")
+        # A message's content is a list only if it holds an image.
+        has_parts = not isinstance(content, str) and any(isinstance(message["content"], list) for message in content)
+        if has_parts or _listed(record.columns.get(column)):
+            raise record.error("the row has an image, but the model takes only text.")
+        return Illustrated(record, content)
 
-    sources: list[Any] = []
+    sources: list[Any] = []  # None where the prompt refers to the column
     if isinstance(content, str):
         sources = [None] * content.count(MARKER)
         content = content.replace(MARKER, _placeholder(tokenizer))
     else:
         content = [_with_placeholders(message, sources) for message in content]
-    if (markers := sources.count(None)) != len(listed):
-        raise record.error(
-            f"the prompt has {markers} {MARKER}, and the column {config.image_key!r} {len(listed)} image(s)."
-        )
-    given = iter(listed)
-    pictures = tuple(_picture(record, next(given) if source is None else source) for source in sources)
-    return (
-        replace(record, columns={k: v for k, v in record.columns.items() if k != config.image_key}),
-        content,
-        pictures,
-    )
+    if column not in record.columns and SINGLE_IMAGE_COLUMN in record.columns and len(sources) == sources.count(None):
+        column = SINGLE_IMAGE_COLUMN
+    listed = _listed(record.columns.get(column))
+    markers = sources.count(None)
+    if markers != len(listed):
+        raise record.error(f"the prompt has {markers} {MARKER}, and the column {column!r} {len(listed)} image(s).")
+    from_column = iter(listed)
+    images = tuple(_image(record, next(from_column) if source is None else source) for source in sources)
+    other_columns = {name: value for name, value in record.columns.items() if name != column}
+    return Illustrated(replace(record, columns=other_columns), content, images)
 
 
 def grown_tokens(
-    record: Record, ids: list[int], pictures: tuple[EncodedImage, ...], tokenizer: Tokenizer
+    record: Record, ids: list[int], images: tuple[EncodedImage, ...], tokenizer: Tokenizer
 ) -> list[list[int]]:
     """For each image, the tokens that take its placeholder's place. This also proves that it can be read."""
-    if not pictures:
+    if not images:
         return []
-    if (count := ids.count(tokenizer.image_id)) != len(pictures):
-        raise record.error(f"the chat template gave {count} placeholder(s) for {len(pictures)} image(s).")
-    found = []
-    for number, picture in enumerate(pictures, 1):
+    placeholders = ids.count(tokenizer.image_id)
+    if placeholders != len(images):
+        raise record.error(f"the chat template gave {placeholders} placeholder(s) for {len(images)} image(s).")
+    grown = []
+    for number, image in enumerate(images, 1):
         try:
-            found.append(tokenizer.image_tokens(picture.open()))
+            grown.append(tokenizer.image_tokens(image.open()))
         except Exception as error:  # a decoder may raise anything
             raise record.error(f"image {number} cannot be used: {error}.") from None
-    return found
+    return grown
 
 
 def with_images(
-    ids: list[int], pictures: tuple[EncodedImage, ...], grown: list[list[int]], tokenizer: Tokenizer
+    ids: list[int], images: tuple[EncodedImage, ...], grown: list[list[int]], tokenizer: Tokenizer
 ) -> tuple[list[int], PromptImages | None]:
-    if not pictures:
+    """The ids with each placeholder grown."""
+    if not images:
         return ids, None
-    token, each = tokenizer.image_id, iter(grown)
-    whole = [part for found in ids for part in (next(each) if found == token else [found])]
-    return whole, PromptImages(pictures, ids, len(whole))
+    image_tokens = iter(grown)
+    grown_ids: list[int] = []
+    for token in ids:
+        grown_ids += next(image_tokens) if token == tokenizer.image_id else [token]
+    return grown_ids, PromptImages(images, ids, len(grown_ids))
 
 
-def _is_image(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in ("image", "image_url")
+def _listed(cell: Any) -> list[Any]:
+    cell = structure_in(cell)
+    if isinstance(cell, list | tuple):
+        return list(cell)
+    return [] if cell in (None, "") else [cell]
 
 
 def _placeholder(tokenizer: Tokenizer) -> str:
@@ -85,49 +99,57 @@ def _placeholder(tokenizer: Tokenizer) -> str:
     return f"<|vision_start|>{token}<|vision_end|>" if token == "<|image_pad|>" else token
 
 
-def _with_placeholders(message: dict[str, Any], sources: list[Any]) -> dict[str, Any]:
+def _with_placeholders(message: Message, sources: list[Any]) -> Message:
     """Adds each image that the message holds to `sources`, or None where it refers to the column."""
     content = message["content"]
-    if isinstance(content, str) and MARKER not in content:
-        return message
+    if isinstance(content, str):
+        if MARKER not in content:
+            return message
+        content = [{"type": "text", "text": content}]
     parts: list[Any] = []
-    for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
-        if _is_image(part):
-            sources.append(
-                part if any(part.get(key) for key in ("image", "image_url", "url", "path", "bytes")) else None
-            )
+    for part in content:
+        if is_image(part):
+            holds_its_image = any(part.get(key) for key in _SOURCE_KEYS)
+            sources.append(part if holds_its_image else None)
             parts.append({"type": "image"})
-        elif isinstance(part, dict) and MARKER in (text := part.get("text") or ""):
-            sources += [None] * text.count(MARKER)
-            pieces = filter(None, re.split(f"({MARKER})", text))
-            parts += [{"type": "image"} if piece == MARKER else {"type": "text", "text": piece} for piece in pieces]
-        else:
-            parts.append(part)
+            continue
+        for piece in re.split(f"({MARKER})", part["text"]):
+            if piece == MARKER:
+                sources.append(None)
+                parts.append({"type": "image"})
+            elif piece:
+                parts.append({"type": "text", "text": piece})
     return message | {"content": parts}
 
 
-def _picture(record: Record, source: Any) -> EncodedImage:
+def _image(record: Record, source: Any) -> EncodedImage:
     if isinstance(source, dict):
-        inner = next((source[key] for key in ("bytes", "image", "image_url", "url", "path") if source.get(key)), None)
-        return replace(
-            _picture(record, inner), min_pixels=source.get("min_pixels"), max_pixels=source.get("max_pixels")
-        )
+        inner = next((source[key] for key in _SOURCE_KEYS if source.get(key)), None)
+        return replace(_image(record, inner), min_pixels=source.get("min_pixels"), max_pixels=source.get("max_pixels"))
     if isinstance(source, bytes):
         return EncodedImage(source)
     if hasattr(source, "save"):  # a PIL image
-        (source.convert("RGB") if source.mode == "CMYK" else source).save(stored := io.BytesIO(), "PNG")
-        return EncodedImage(stored.getvalue())
+        if source.mode == "CMYK":
+            source = source.convert("RGB")
+        png = io.BytesIO()
+        source.save(png, "PNG")
+        return EncodedImage(png.getvalue())
     if not isinstance(source, str | Path):
         raise record.error(f"an image must be a path, bytes or a PIL image, not {source!r:.60}.")
-    name = str(source)
+    return _named_image(record, str(source))
+
+
+def _named_image(record: Record, name: str) -> EncodedImage:
     if name.startswith(("http://", "https://")):
         raise record.error(f"images are not downloaded. Store {name:.100} in a file.")
+    missing = record.error(f"there is no image {name:.200}, here or beside the data file.")
     try:
         if name.startswith("data:"):
             return EncodedImage(base64.b64decode(name.partition(",")[2]))
         path = Path(name.removeprefix("file://")).expanduser()
-        return EncodedImage(
-            next(found for found in (path, Path(record.file).parent / path) if found.is_file()).resolve()
-        )
-    except (StopIteration, OSError, ValueError):
-        raise record.error(f"there is no image {name:.200}, here or beside the data file.") from None
+        for candidate in (path, Path(record.file).parent / path):
+            if candidate.is_file():
+                return EncodedImage(candidate.resolve())
+    except (OSError, ValueError):
+        raise missing from None
+    raise missing

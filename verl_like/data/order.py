@@ -23,18 +23,21 @@ class Order:
         if position.offset + count > self.rows:
             position = Position(position.epoch + 1)
         end = position.offset + count
-        return _epoch(self, position.epoch)[position.offset : end].tolist(), Position(position.epoch, end)
+        rows = _rows_of_epoch(self, position.epoch)[position.offset : end]
+        return rows.tolist(), Position(position.epoch, end)
 
 
 @lru_cache(maxsize=1)
-def _epoch(order: Order, epoch: int) -> np.ndarray:
-    return (
-        np.random.default_rng([order.seed, epoch]).permutation(order.rows) if order.shuffle else np.arange(order.rows)
-    )
+def _rows_of_epoch(order: Order, epoch: int) -> np.ndarray:
+    if not order.shuffle:
+        return np.arange(order.rows)
+    return np.random.default_rng([order.seed, epoch]).permutation(order.rows)
 
 
 def subset(rows: int, limit: int, seed: int, shuffle: bool) -> np.ndarray:
     """At most `limit` of the row numbers, ascending; a negative limit keeps all."""
     if limit < 0 or limit >= rows:
         return np.arange(rows)
-    return np.sort(np.random.default_rng(seed).choice(rows, limit, replace=False)) if shuffle else np.arange(limit)
+    if not shuffle:
+        return np.arange(limit)
+    return np.sort(np.random.default_rng(seed).choice(rows, limit, replace=False))

@@ -1,23 +1,29 @@
 """The prompts of reinforcement learning."""
 
-import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from verl_like.config.data import DataConfig
+from verl_like.data import chats
+from verl_like.data.chats import Chat, chat_of, read_chat
 from verl_like.data.custom import records_of
-from verl_like.data.files import Record
-from verl_like.data.images import grown_tokens, take_pictures, with_images
-from verl_like.data.rows import Rows, checked_messages, checked_text
+from verl_like.data.files import Record, is_null
+from verl_like.data.images import grown_tokens, take_images, with_images
+from verl_like.data.lengths import Abridged
+from verl_like.data.rows import Rows
 from verl_like.data.tokenizer import Messages, Tokenizer
+from verl_like.data.turns import Rendered
 from verl_like.images import EncodedImage, PromptImages
 
 ANSWER_COLUMNS = ("ground_truth", "answer", "solution")
 DEFAULT_SOURCE = "default"
-ENCODED_AT_ONCE = 256
+ROWS_AT_ONCE = 256  # the tokenizer takes several texts in parallel
+CHARACTERS_AT_ONCE = 2**21
+SPELLINGS_OF_NULL = ("nan", "NaN", "<NA>", "#N/A", "null", "NULL")
+NO_GROUND_TRUTH = "there is no ground truth, though other rows have one."
 
 ToolsFor = Callable[[Record, bool], list[dict[str, Any]]]  # a row, and whether it is a chat
 
@@ -33,65 +39,149 @@ class Prompt:
     images: PromptImages | None = None
 
 
+@dataclass(frozen=True)
+class _Draft:
+    """A prompt that is rendered, and waits to be tokenised."""
+
+    record: Record
+    chat: Chat
+    content: str | Messages  # a string is used as it is, and its chat has no messages
+    images: tuple[EncodedImage, ...]
+    text: str
+    abridged: Abridged
+    hides_tools: bool  # the row has tools of its own, which the prompt does not show
+
+
 def no_agents(record: Record, is_chat: bool) -> list[dict[str, Any]]:
-    if (name := record.columns.get("agent_name")) not in (None, "", "single_turn_agent", "tool_agent"):
+    name = record.columns.get("agent_name")
+    if name not in (None, "", "single_turn_agent", "tool_agent"):
         raise record.error(f"its agent_name {name!r} needs actor_rollout_ref.rollout.agent.agent_loop_config_path.")
     return []
 
 
 class Prompts(Rows[Prompt]):
     def __init__(self, config: DataConfig, tokenizer: Tokenizer, split: str, tools_for: ToolsFor = no_agents) -> None:
-        super().__init__(config, tokenizer, split, "max_prompt_length")
         self._tools_for = tools_for
         self.examples: dict[tuple[str, bool], Record] = {}  # a row for each data source, with and without an answer
-        answers = (config.answer_key,) if config.answer_key else ANSWER_COLUMNS
-        known = (config.reward_fn_key, config.image_key, "reward_model", "extra_info", "tools", "agent_name", *answers)
-        records = records_of(config, tokenizer, split, config.prompt_key, known)
-        while chunk := [self._with_content(record) for record in itertools.islice(records, ENCODED_AT_ONCE)]:
-            texts = [self._text(record, content) for record, content, _ in chunk]
-            encoded = tokenizer.encode(texts, [not isinstance(content, str) for _, content, _ in chunk])
-            for (record, content, pictures), ids in zip(chunk, encoded, strict=True):
-                self._add(record, content, pictures, record.columns.get("raw_prompt_ids") or ids)
-        self._close()
+        super().__init__(config, tokenizer, split, "max_prompt_length")
 
-    def _add(self, record: Record, content: str | Messages, pictures: tuple[EncodedImage, ...], ids: list[int]) -> None:
+    def _read(self) -> None:
+        config = self._config
+        answers = (config.answer_key,) if config.answer_key else ANSWER_COLUMNS
+        known = [config.reward_fn_key, config.image_key, config.video_key, "reward_model", "extra_info", "agent_name"]
+        known += [*answers, *chats.COLUMNS]
+        drafts: list[_Draft] = []
+        characters = 0
+        for record in records_of(config, self._tokenizer, self._split, [config.prompt_key], known):
+            drafts.append(self._draft(record))
+            characters += len(drafts[-1].text)
+            if len(drafts) == ROWS_AT_ONCE or characters > CHARACTERS_AT_ONCE:
+                self._add_all(drafts)
+                drafts = []
+                characters = 0
+        if drafts:
+            self._add_all(drafts)
+        if not any(has_answer for _, has_answer in self.examples):
+            self._preflight.forget(NO_GROUND_TRUTH)
+
+    def _render(self, chat: Chat) -> Rendered:
+        return Rendered(self._tokenizer.render(chat.messages, True, **chat.template_arguments))
+
+    def _draft(self, record: Record) -> _Draft:
+        chat, content = self._chat_and_content(record)
+        row = take_images(record, content, self._config, self._tokenizer)
+        agent_tools = self._tools_for(row.record, not isinstance(content, str))
+        if isinstance(row.content, str):
+            text = row.content
+            hides_tools = bool(chat.tools)
+        else:
+            hides_tools = bool(agent_tools) and not _names_of(chat.tools) <= _names_of(agent_tools)
+            chat = Chat(row.content, agent_tools or chat.tools, chat.options)
+            with record.blamed():
+                text = self._render(chat).text
+        return _Draft(row.record, chat, row.content, row.images, text, self._abridged(record, text), hides_tools)
+
+    def _chat_and_content(self, record: Record) -> tuple[Chat, str | Messages]:
+        config = self._config
+        cell = record.columns[config.prompt_key]
+        if isinstance(cell, str):
+            if not cell.strip():
+                raise record.error(f"the column {config.prompt_key!r} is empty.")
+            if config.plain_prompts == "raw" or config.rendered_prompts:
+                return chat_of(record, []), cell
+            chat = chat_of(record, [{"role": "user", "content": cell}])
+        else:
+            chat = read_chat(record, config.prompt_key)
+        if config.rendered_prompts:
+            return replace(chat, messages=[]), chats.rendered_text(record, chat.messages)
+        return chat, chat.messages
+
+    def _add_all(self, drafts: list[_Draft]) -> None:
+        texts = [draft.abridged.text for draft in drafts]
+        templated = [bool(draft.chat.messages) for draft in drafts]
+        for draft, ids in zip(drafts, self._tokenizer.encode(texts, templated), strict=True):
+            self._add(draft, draft.record.columns.get("raw_prompt_ids") or ids)
+
+    def _add(self, draft: _Draft, ids: list[int]) -> None:
+        record = draft.record
         if not ids:
             raise record.error("the prompt is empty.")
-        grown = grown_tokens(record, ids, pictures, self._tokenizer)
-        if (cut := self._fitted(record, ids, grown)) is None:
+        grown = grown_tokens(record, ids, draft.images, self._tokenizer)
+        cut = self._cut_to_fit(record, ids, grown, draft.abridged.left_out > 0)
+        if cut is None:
             return
-        ids, images = with_images(cut(ids), pictures, grown, self._tokenizer)
+        ids, images = with_images(cut.applied_to(ids), draft.images, grown, self._tokenizer)
         if images and images.collapsed_ids[-1] == ids[-1] == self._tokenizer.image_id:
             raise record.error("the prompt, as it was cut, ends within an image.")
         source = record.columns.get(self._config.reward_fn_key)
         source = DEFAULT_SOURCE if source in (None, "") else str(source)
-        truth, extra_info = self._ground_truth(record), record.mapping("extra_info")
-        prompt = Prompt(record, content, np.array(ids, np.int32), source, truth, extra_info, images)
-        self._keep(prompt, record, len(ids), len(pictures))
-        self.examples.setdefault((source, truth not in (None, "")), record)
+        truth = self._ground_truth(record)
+        extra_info = record.mapping("extra_info")
+        prompt = Prompt(record, draft.content, np.array(ids, np.int32), source, truth, extra_info, images)
+        self._check(draft, truth)
+        self._keep(prompt, record, ids, len(draft.images))
+        self.examples.setdefault((source, not _is_missing(truth)), record)
 
-    def _with_content(self, record: Record) -> tuple[Record, str | Messages, tuple[EncodedImage, ...]]:
-        key = self._config.prompt_key
-        content = record.columns[key]
-        if not isinstance(content, str):
-            content = checked_messages(record, key)
-        elif not content.strip():
-            raise record.error(f"the column {key!r} is empty.")
-        elif self._config.plain_prompts == "user":
-            content = [{"role": "user", "content": content}]
-        return take_pictures(record, content, self._config, self._tokenizer)
-
-    def _text(self, record: Record, content: str | Messages) -> str:
-        tools = self._tools_for(record, not isinstance(content, str)) or record.columns.get("tools")
-        if not isinstance(content, str):
-            with record.blamed():
-                content = self._tokenizer.render(content, True, **{"tools": tools} if tools else {})
-        return checked_text(record, content)
+    def _check(self, draft: _Draft, truth: Any) -> None:
+        record = draft.record
+        preflight = self._preflight
+        preflight.count_row()
+        if _is_missing(truth):
+            preflight.note(record, NO_GROUND_TRUTH)
+        elif isinstance(truth, str) and truth in SPELLINGS_OF_NULL:
+            preflight.note(record, f"the ground truth is the text {truth!r}, which usually stands for a missing value.")
+        if "raw_prompt_ids" in record.columns:  # a dataset class has rendered it
+            return
+        if draft.hides_tools:
+            cause = "the tools of the agent loop take their place" if draft.chat.messages else "the prompt is a string"
+            preflight.note(record, f"the row's tools are not shown to the model, since {cause}.")
+        if not draft.chat.messages:
+            return
+        preflight.check_chat(record, draft.chat, Rendered(draft.text))
+        if draft.chat.messages[-1]["role"] == "assistant":
+            preflight.note(record, "the prompt ends with a turn of the assistant, so the model writes a second one.")
 
     def _ground_truth(self, record: Record) -> Any:
-        if key := self._config.answer_key:
-            if key not in record.columns:
-                raise record.error(f"there is no column {key!r} (data.answer_key).")
-            return record.columns[key]
-        found = (record.mapping("reward_model").get("ground_truth"), *map(record.columns.get, ANSWER_COLUMNS))
-        return next((value for value in found if value is not None), None)
+        key = self._config.answer_key
+        if key and key not in record.columns:
+            raise record.error(f"there is no column {key!r} (data.answer_key).")
+        if key:
+            candidates = [record.columns[key]]
+        else:
+            candidates = [record.mapping("reward_model").get("ground_truth"), *map(record.columns.get, ANSWER_COLUMNS)]
+        given = [value for value in candidates if not is_null(value)]
+        filled = [value for value in given if not _is_missing(value) and not _is_empty_collection(value)]
+        return next(iter(filled or given), None)
+
+
+def _names_of(tools: list[Any]) -> set[str]:
+    return {str(tool.get("function", tool).get("name")) for tool in tools}
+
+
+def _is_empty_collection(truth: Any) -> bool:
+    """It may be meant, so it gives way only to a column that is filled."""
+    return isinstance(truth, list | dict) and not truth
+
+
+def _is_missing(truth: Any) -> bool:
+    return truth is None or (isinstance(truth, str) and not truth.strip())

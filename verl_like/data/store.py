@@ -26,12 +26,14 @@ class RowStore(Generic[Item]):
         if len(data) > MAX_ROW_BYTES:
             raise origin.error(f"a row may have at most {MAX_ROW_BYTES >> 20} MiB.")
         self._file.seek(self._offsets[-1])
-        self._offsets.append(self._offsets[-1] + self._file.write(data))
+        self._file.write(data)
+        self._offsets.append(self._file.tell())
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> Item:
-        start, end = self._offsets[index], self._offsets[index + 1]
+        start = self._offsets[index]
+        end = self._offsets[index + 1]
         self._file.seek(start)
         return pickle.loads(self._file.read(end - start))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from verl_like.data.tokenizer import Tokenizer, generation_defaults
+from verl_like.errors import InputError
 from verl_like.models.source import SIDE_FILES, ModelSource
 from verl_like.models.transformers_private import checkpoint_names
 from verl_like.models.weights import Weights, stored_buffers
@@ -25,6 +28,22 @@ def copy_side_files(source: ModelSource, target: Path) -> None:
                 shutil.copyfile(path, target / path.name)
     if source.chat_template:  # this file takes precedence over the tokenizer's settings
         (target / "chat_template.jinja").write_text(source.chat_template)
+    stop_ids = _widened_stop_ids(source.folder(), source.trust_remote_code, source.chat_template)
+    if stop_ids:
+        defaults = generation_defaults(source.folder()) | {"eos_token_id": stop_ids}
+        defaults.pop("_from_model_config", None)  # it would let config.json's single EOS win
+        (target / "generation_config.json").write_text(json.dumps(defaults, indent=2) + "\n")
+
+
+@cache
+def _widened_stop_ids(folder: Path, trust_remote_code: bool, chat_template: str | None) -> list[int]:
+    """All stop ids, if the model's files lack the token that ends a turn, as a base model's do. Otherwise none."""
+    try:
+        tokenizer = Tokenizer(folder, trust_remote_code, chat_template)
+    except InputError:  # a critic needs no tokenizer
+        return []
+    added = [token_id for token_id in tokenizer.stop_ids if token_id not in tokenizer.declared_stop_ids]
+    return [*added, *tokenizer.declared_stop_ids] if added else []
 
 
 def write_config(model: Any, dtype: torch.dtype, folder: Path) -> None:
@@ -42,7 +61,8 @@ def write_weights(model: Any, weights: Weights, dtype: torch.dtype, folder: Path
     """Write `weights`, given by their names in memory, holding one file's worth at a time."""
     files: list[list[str]] = []
     pending: dict[str, Tensor] = {}
-    size = total = 0
+    pending_bytes = 0
+    total_bytes = 0
 
     def flush() -> None:
         save_file(pending, folder / f"{len(files)}.part", metadata={"format": "pt"})
@@ -50,20 +70,28 @@ def write_weights(model: Any, weights: Weights, dtype: torch.dtype, folder: Path
         pending.clear()
 
     buffers = stored_buffers(model)  # they keep their type: a router's bias needs float32
-    cast = ((name, tensor if name in buffers else tensor.to(dtype)) for name, tensor in weights)
-    for name, tensor in checkpoint_names(model, cast):
-        if size >= SHARD_BYTES:
+    converted = ((name, tensor if name in buffers else tensor.to(dtype)) for name, tensor in weights)
+    for name, tensor in checkpoint_names(model, converted):
+        if pending_bytes >= SHARD_BYTES:
             flush()
-            size = 0
+            pending_bytes = 0
         pending[name] = tensor.to("cpu", copy=True).contiguous()
-        size, total = size + pending[name].nbytes, total + pending[name].nbytes
+        pending_bytes += pending[name].nbytes
+        total_bytes += pending[name].nbytes
     flush()
+    _name_files(files, total_bytes, folder)
+    write_config(model, dtype, folder)
+
+
+def _name_files(files: list[list[str]], total_bytes: int, folder: Path) -> None:
+    """Their names hold their number, which is known only at the end. `files` lists the tensors of each."""
+    if len(files) == 1:
+        (folder / "0.part").rename(folder / "model.safetensors")
+        return
     weight_map: dict[str, str] = {}
     for index, names in enumerate(files):
-        file = f"model-{index + 1:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
+        file = f"model-{index + 1:05}-of-{len(files):05}.safetensors"
         (folder / f"{index}.part").rename(folder / file)
         weight_map |= dict.fromkeys(names, file)
-    if len(files) > 1:
-        listing = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2) + "\n")
-    write_config(model, dtype, folder)
+    listing = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2) + "\n")

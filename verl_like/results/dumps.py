@@ -1,15 +1,25 @@
 """A step's samples as JSON Lines."""
 
+import contextlib
 import json
+import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from verl_like.batch import Batch
 from verl_like.data.tokenizer import Tokenizer
-from verl_like.errors import RunError
 from verl_like.sampling.samples import Sample
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _PromptText:
+    plain: str
+    raw: str  # with its special tokens
 
 
 def write(
@@ -18,8 +28,12 @@ def write(
     """`advantage` is the mean over the response's trained tokens. A reward extra never replaces one of our fields."""
     if folder is None:
         return
-    decoded = lru_cache(1)(tokenizer.decode)  # the samples of a group are adjacent
-    rows = [_row(step, sample, decoded(tuple(sample.prompt_ids.tolist()))) for sample in samples]
+
+    @lru_cache(1)  # the samples of a group are adjacent
+    def prompt_text(ids: tuple[int, ...]) -> _PromptText:
+        return _PromptText(tokenizer.decode(ids), tokenizer.decode(ids, special_tokens=True))
+
+    rows = [_row(step, sample, prompt_text(tuple(sample.prompt_ids.tolist())), tokenizer) for sample in samples]
     if batch is not None:
         advantages = batch.sum_per_sample(batch.advantages) / batch.policy_lengths.clamp(min=1)
         for row, group, advantage in zip(rows, batch.groups.tolist(), advantages.tolist(), strict=True):
@@ -29,13 +43,17 @@ def write(
         with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
     except OSError as error:
-        raise RunError(f"{path} cannot be written: {error}.") from None
+        log.warning("%s cannot be written, and the run goes on without it: %s.", path, error)
+        with contextlib.suppress(OSError):  # half of a dump would only take room, and fail to open
+            path.unlink()
 
 
-def _row(step: int, sample: Sample, prompt: str) -> dict[str, Any]:
-    attempt, outcome, record = sample.attempt, sample.outcome, sample.prompt.record
+def _row(step: int, sample: Sample, prompt: _PromptText, tokenizer: Tokenizer) -> dict[str, Any]:
+    attempt = sample.attempt
+    outcome = sample.outcome
+    record = sample.prompt.record
     fields = {
-        "input": prompt,
+        "input": prompt.plain,
         "output": attempt.solution_str,
         "gts": attempt.ground_truth,
         "score": outcome.score,
@@ -47,6 +65,9 @@ def _row(step: int, sample: Sample, prompt: str) -> dict[str, Any]:
         "reward_failure": outcome.failure,
         "data_source": attempt.data_source,
         "extra_info": attempt.extra_info,
+        "raw_input": prompt.raw,
+        "raw_output": tokenizer.decode(sample.completion.token_ids.tolist(), special_tokens=True),
     }
-    fields |= {"row": attempt.row} if attempt.row else {}
+    if attempt.row:
+        fields["row"] = attempt.row
     return fields | {name: value for name, value in outcome.extras.items() if name not in fields}

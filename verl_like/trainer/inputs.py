@@ -8,20 +8,19 @@ from verl_like.models.vision import has_vision
 
 
 def policy_and_tokenizer(config: Config) -> tuple[ModelSource, Tokenizer]:
-    source = ModelSource.of(
-        config.actor_rollout_ref.model, "actor_rollout_ref.model", False, config.actor.freeze_vision_tower
-    )
+    model = config.actor_rollout_ref.model
+    source = ModelSource.of(model, "actor_rollout_ref.model", freeze_vision=config.actor.freeze_vision_tower)
     images = has_vision(source.config())  # first: a folder that holds no model is named as that, not for its tokenizer
     trusted = source.trust_remote_code or config.data.trust_remote_code
-    return source, Tokenizer(
-        source.folder(), trusted, source.chat_template, config.data.apply_chat_template_kwargs, images
-    )
+    template_arguments = config.data.apply_chat_template_kwargs
+    return source, Tokenizer(source.folder(), trusted, source.chat_template, template_arguments, images)
 
 
 def count_steps(config: Config, rows: int, rows_per_step: int, key: str = "data.train_batch_size") -> int:
     if rows < rows_per_step:
         raise InputError(f"{key}={rows_per_step}, but data.train_files has only {rows} usable rows. Use 1 to {rows}.")
-    return config.trainer.total_training_steps or config.trainer.total_epochs * (rows // rows_per_step)
+    steps_per_epoch = rows // rows_per_step
+    return config.trainer.total_training_steps or config.trainer.total_epochs * steps_per_epoch
 
 
 def check_length(source: ModelSource, longest: int, advice: str) -> None:
@@ -29,7 +28,8 @@ def check_length(source: ModelSource, longest: int, advice: str) -> None:
     rope = getattr(config, "rope_parameters", None) or {}
     limit = getattr(config, "max_position_embeddings", None) or longest
     if rope.get("rope_type") == "yarn":
-        limit = max(limit, int(rope.get("factor", 1) * rope.get("original_max_position_embeddings", limit)))
+        original_limit = rope.get("original_max_position_embeddings", limit)
+        limit = max(limit, int(rope.get("factor", 1) * original_limit))
     if longest > limit:
         raise InputError(
             f"Sequences can reach {longest} tokens, and {source.key}.path has {limit} positions. {advice}, or raise "

@@ -38,17 +38,17 @@ class SftJob:
         self.sources = {"actor": policy}
         self.train = None if config.trainer.val_only else Examples(config.data, tokenizer, "train")
         self.val = Examples(config.data, tokenizer, "val") if config.data.val_files else None
-        rows, size = len(self.train or ()), config.data.train_batch_size
-        self.total_steps = count_steps(config, rows, size) if self.train else 0
+        rows = len(self.train or ())
+        batch_size = config.data.train_batch_size
+        self.total_steps = count_steps(config, rows, batch_size) if self.train else 0
         self.longest = max(examples.longest for examples in (self.train, self.val) if examples)
         check_length(policy, self.longest, "Lower data.max_length")
 
-        def every(steps: int | str) -> int:
-            return max(1, rows // size) if isinstance(steps, str) else steps if steps > 0 else NEVER
-
-        trainer = config.trainer
-        frequencies = {"save_freq": every(trainer.save_freq), "test_freq": every(trainer.test_freq) if self.val else -1}
-        self.config: Config = config.model_copy(update={"trainer": trainer.model_copy(update=frequencies)})
+        steps_per_epoch = max(1, rows // batch_size)
+        save_freq = _in_steps(config.trainer.save_freq, steps_per_epoch)
+        test_freq = _in_steps(config.trainer.test_freq, steps_per_epoch) if self.val else -1
+        trainer = config.trainer.model_copy(update={"save_freq": save_freq, "test_freq": test_freq})
+        self.config: Config = config.model_copy(update={"trainer": trainer})
 
     def describe(self) -> str:
         return (
@@ -76,46 +76,64 @@ class SftTrainer:
     last_samples = ()
 
     def step(self, progress: Progress, timed: Timings) -> tuple[Progress, dict[str, float]]:
-        job, config, data = self.job, self.job.config, self.job.train
+        job = self.job
+        config = job.config
+        data = job.train
         assert data is not None
         order = Order(len(data), config.data.order_seed, config.data.shuffle)
         rows, position = order.take(progress.position, config.data.train_batch_size)
         batch = batch_of([data[row] for row in rows])
         updates = Updates(config, self.plan, job.shapes, progress, job.total_steps, timed)
-        updates.run(
-            "actor", self.learners["actor"], [weighted(batch.with_tokens(advantages=batch.mask.float()), config.actor)]
-        )
+        mini_batch = weighted(batch.with_tokens(advantages=batch.mask.float()), config.actor)
+        updates.run("actor", self.learners["actor"], [mini_batch])
 
-        found, lr = updates.metrics, updates.metrics["actor/lr"]
+        lr = updates.metrics["actor/lr"]
         metrics = {
-            "train/loss": found.get("actor/pg_loss", math.nan),
-            "train/grad_norm": found.get("actor/grad_norm", math.nan),
+            "train/loss": updates.metrics.get("actor/pg_loss", math.nan),
+            "train/grad_norm": updates.metrics.get("actor/grad_norm", math.nan),
             "train/lr": lr,
             "train/lr(1e-3)": lr * 1e3,
             "perf/total_num_tokens": batch.num_tokens + len(batch.prompt_ids),
         }
+        metrics |= {name: value for name, value in updates.metrics.items() if name.startswith("perf/")}
         after = replace(progress, step=progress.step + 1, position=position, skipped_updates=updates.skipped_in_a_row)
-        return after, metrics | {name: value for name, value in found.items() if name.startswith("perf/")}
+        return after, metrics
 
     def queue_state(self, progress: Progress) -> None:
         """Nothing is generated."""
 
     def validate(self, step: int, tracker: Tracker) -> dict[str, float]:
         """The mean over all trained tokens of the set."""
-        data, size = self.job.val, self.job.config.data.val_batch_size or VALIDATED_AT_ONCE
+        data = self.job.val
         assert data is not None
-        total, tokens = 0.0, 0
+        size = self.job.config.data.val_batch_size or VALIDATED_AT_ONCE
+        total_loss = 0.0
+        tokens = 0
         for start in range(0, len(data), size):
             batch = batch_of([data[row] for row in range(start, min(start + size, len(data)))])
-            total -= float(self.learners["actor"].log_probs(batch).tokens["log_probs"].double().sum())
+            log_probs = self.learners["actor"].log_probs(batch).tokens["log_probs"]
+            total_loss -= float(log_probs.double().sum())
             tokens += int(batch.mask.sum())
-        return {"val/loss": total / tokens}
+        return {"val/loss": total_loss / tokens}
+
+
+def _in_steps(frequency: int | str, steps_per_epoch: int) -> int:
+    if isinstance(frequency, str):  # "after_each_epoch"
+        return steps_per_epoch
+    return frequency if frequency > 0 else NEVER
 
 
 def batch_of(examples: Sequence[Example]) -> Batch:
     """What comes before an example's first trained token is its prompt."""
-    cut = [(example, int(example.mask.argmax())) for example in examples]
-    batch = Batch.from_lists([e.ids[:start] for e, start in cut], range(len(cut)), [e.ids[start:] for e, start in cut])
-    mask = torch.from_numpy(np.concatenate([example.mask[start:] for example, start in cut]))
-    pictures = [tuple(picture.loaded() for picture in example.pictures) for example in examples]
-    return batch.with_tokens(mask=mask).with_pictures(pictures)
+    prompts = []
+    responses = []
+    masks = []
+    images = []
+    for example in examples:
+        start = int(example.mask.argmax())
+        prompts.append(example.ids[:start])
+        responses.append(example.ids[start:])
+        masks.append(example.mask[start:])
+        images.append(tuple(image.loaded() for image in example.images))
+    batch = Batch.from_lists(prompts, range(len(examples)), responses)
+    return batch.with_tokens(mask=torch.from_numpy(np.concatenate(masks))).with_pictures(images)
