@@ -12,7 +12,8 @@ from torch import Tensor
 
 from verl_like.data.tokenizer import Tokenizer, generation_defaults
 from verl_like.errors import InputError
-from verl_like.models.source import SIDE_FILES, ModelSource
+from verl_like.models.hub import SIDE_FILES
+from verl_like.models.source import ModelSource
 from verl_like.models.transformers_private import checkpoint_names
 from verl_like.models.weights import Weights, stored_buffers
 
