@@ -5,16 +5,19 @@ import sys
 
 import pytest
 import torch
+import transformers
 
 from support.batches import assert_equal
-from support.models import tiny
+from support.models import TEMPLATE, tiny
 from support.runs import (
     Command,
     arguments_of,
     column,
     fine_tune,
     parse_steps,
+    read_rows,
     saved_tensors,
+    toy_rows,
     toy_settings,
     train,
     write_rows,
@@ -174,6 +177,31 @@ def test_a_resumed_run_is_the_uninterrupted_one_and_its_output_feeds_rl(pool, tm
         assert column(found, "train/loss") == column(expected, "train/loss")[step:]
         assert_equal(*(saved_tensors(run / "sft/global_step_8/actor") for run in (tmp_path, tmp_path / str(step))), 0)
     assert len(train(pool(1), toy_settings(tmp_path, {"A.model.path": str(tmp_path / "sft")}))) == 2
+
+
+def test_a_base_model_stops_at_the_terminator_that_it_was_taught(pool, tmp_path):
+    rows = [{"messages": [*row["prompt"], turn("assistant", "ok")]} for row in toy_rows(8)]
+    changes = {
+        "model.custom_chat_template": TEMPLATE.replace("</s>", "<|tool|>"),  # the model's files list no such stop token
+        "data.train_files": write_rows(tmp_path / "ok.jsonl", rows),
+        "data.train_batch_size": 8,
+        "optim.lr": 5e-3,
+        "trainer.total_epochs": 12,
+    }
+    fine_tune(pool(1), sft_settings(tmp_path, changes))
+    changes = {
+        "A.model.path": str(tmp_path / "sft"),
+        "trainer.val_only": True,
+        "trainer.validation_data_dir": str(tmp_path / "dumps"),
+    }
+    train(pool(1), toy_settings(tmp_path, changes))
+    assert {row["raw_output"] for row in read_rows(tmp_path / "dumps/0.jsonl")} == {"ok<|tool|>"}
+
+    exported = tmp_path / "sft/global_step_12/actor/huggingface"
+    tokenizer = Tokenizer(exported)
+    prompt = torch.tensor(tokenizer.encode([tokenizer.render(toy_rows(1)[0]["prompt"])], [True]))
+    generated = transformers.AutoModelForCausalLM.from_pretrained(exported).generate(prompt, max_new_tokens=8)
+    assert tokenizer.decode(generated[0, prompt.shape[1] :].tolist(), True) == "ok<|tool|>"
 
 
 def test_the_keys_of_both_trainers(messages):

@@ -11,7 +11,8 @@ from verl_like.algorithms.mini_batches import weighted
 from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.config.sft import SftConfig
-from verl_like.controller import ResourcePool, WorkerGroup
+from verl_like.controller import ResourcePool
+from verl_like.controller.roles import ActorGroup
 from verl_like.data.examples import Example, Examples
 from verl_like.data.order import Order, Position
 from verl_like.models.admission import admitted_shape
@@ -72,7 +73,7 @@ class SftJob:
 class SftTrainer:
     job: SftJob
     plan: Plan
-    learners: dict[str, WorkerGroup]
+    learners: dict[str, ActorGroup]
     last_samples = ()
 
     def step(self, progress: Progress, timed: Timings) -> tuple[Progress, dict[str, float]]:
