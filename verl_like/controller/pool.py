@@ -80,7 +80,7 @@ class ResourcePool:
         try:
             self.cleanups.close()
         finally:
-            self._kill_ranks()
+            self.kill_ranks()
             remove_placement_group(self._group)
 
     def beside(self, nodes: int, ranks_per_node: int) -> "ResourcePool":
@@ -89,9 +89,13 @@ class ResourcePool:
             self.device, nodes, ranks_per_node, self._environment, self._resource_timeout, self.stall_timeout
         )
 
+    def kill_ranks(self) -> None:
+        for host in self.hosts:
+            ray.kill(host)
+
     def restart(self) -> None:
         """Replace every rank by a new process without roles, on the same devices."""
-        self._kill_ranks()
+        self.kill_ranks()
         self._start_ranks()
 
     def join(self) -> tuple[str, int]:
@@ -155,10 +159,6 @@ class ResourcePool:
         self.hosts = [self._new_host(rank) for rank in range(self.size)]
         self._store_address: tuple[str, int] | None = None
         self._told_to_stop = False
-
-    def _kill_ranks(self) -> None:
-        for host in self.hosts:
-            ray.kill(host)
 
     def _new_host(self, rank: int) -> Any:
         on_gpu = self.device == "cuda"

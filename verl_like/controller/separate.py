@@ -65,7 +65,10 @@ class SeparateEngines:
             member.building.result()
 
     def close(self) -> None:
-        self._builders.shutdown(wait=False, cancel_futures=True)
+        """A builder that outlived the connection to Ray would start a new cluster with its next call."""
+        for member in self._members:
+            member.pool.kill_ranks()
+        self._builders.shutdown(cancel_futures=True)
 
     def serving(self) -> list[int]:
         return [member.number for member in self._members if member.group and member.group.call]
