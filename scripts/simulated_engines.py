@@ -1,7 +1,10 @@
 """Engines and a reward that only pretend, on a clock of their own, for the real rollout service."""
 
+import heapq
+import math
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,69 +32,67 @@ class Costs:
 def length_of(request: Request, mean_length: int) -> int:
     """It follows from the request's seed alone, like a real response's."""
     uniform = (request.seed % 2**31 + 0.5) / 2**31
-    return min(request.max_tokens, 1 + int(-mean_length * np.log(uniform)))
+    return min(request.max_tokens, 1 + int(-mean_length * math.log(uniform)))
 
 
-@dataclass
-class Row:
-    request: Request
-    left: int
-    drawn: int = 0
+class Row(NamedTuple):
+    """A running request. Its start and end are on its engine's count of decoded positions."""
 
-    @property
-    def cached(self) -> int:
-        return len(self.request.prompt_ids) + len(self.request.drawn_ids) + self.drawn
+    end: int
+    id: int
+    start: int
+    prefilled: int
 
 
 @dataclass
 class SimulatedEngine:
     costs: Costs
     version: int = 0
-    waiting: deque[Row] = field(default_factory=deque)
-    running: list[Row] = field(default_factory=list)
+    waiting: deque[Request] = field(default_factory=deque)
+    running: list[Row] = field(default_factory=list)  # a heap: the next to end comes first
     report: Report = field(default_factory=Report)
+    position: int = 0
+    cached: int = 0
     seconds_owed: float = 0.0
 
     def follow(self, instruction: Instruction) -> None:
         self.report.instructions += 1
         aborted = set(instruction.abort)
         if aborted:
-            self.waiting = deque(row for row in self.waiting if row.request.id not in aborted)
-            self.running = [row for row in self.running if row.request.id not in aborted]
+            self.waiting = deque(request for request in self.waiting if request.id not in aborted)
+            self.running = sorted(row for row in self.running if row.id not in aborted)
+            self.cached = sum(map(self._cached_by, self.running))
         for _ in range(min(instruction.give_back, len(self.waiting))):
-            self.report.given_back.append(self.waiting.pop().request.id)
-        for request in instruction.add:
-            self.waiting.append(Row(request, length_of(request, self.costs.mean_length) - len(request.drawn_ids)))
+            self.report.given_back.append(self.waiting.pop().id)
+        self.waiting.extend(instruction.add)
 
     def work(self, seconds: float) -> None:
         """Rows start only while the cache has room. They may then outgrow it, where a real engine would pause one."""
         costs = self.costs
-        cached = sum(row.cached for row in self.running)
-        while self.waiting and len(self.running) < costs.rows and cached < costs.cache_tokens:
-            row = self.waiting.popleft()
-            self.running.append(row)
-            cached += row.cached
-            self.seconds_owed += row.cached * costs.seconds_per_prefilled_token
+        while self.waiting and len(self.running) < costs.rows and self.cached < costs.cache_tokens:
+            self._start(self.waiting.popleft())
         if not self.running:
             return
         self.report.busy_seconds += seconds
-        position = costs.seconds_per_position
-        position += len(self.running) * costs.seconds_per_row + cached * costs.seconds_per_cached_token
-        positions = max(0, int((seconds - self.seconds_owed) / position))
-        self.seconds_owed += positions * position - seconds
-        for row in self.running:
-            tokens = min(positions, row.left)
-            row.drawn += tokens
-            row.left -= tokens
-            if not row.left:
-                self._report(row, "stop")
-        self.running = [row for row in self.running if row.left]
+        per_position = costs.seconds_per_position
+        per_position += len(self.running) * costs.seconds_per_row + self.cached * costs.seconds_per_cached_token
+        positions = max(0, int((seconds - self.seconds_owed) / per_position))
+        self.seconds_owed += positions * per_position - seconds
+        self.position += positions
+        self.cached += positions * len(self.running)
+        while self.running and self.running[0].end <= self.position:
+            row = heapq.heappop(self.running)
+            self.cached -= self._cached_by(row)
+            self._report(row.id, row.end - row.start, "stop")
 
     def pause(self) -> None:
-        for row in (*self.running, *self.waiting):
-            self._report(row, "abort")
+        for row in self.running:
+            self._report(row.id, self.position - row.start, "abort")
+        for request in self.waiting:
+            self._report(request.id, 0, "abort")
         self.running = []
         self.waiting.clear()
+        self.cached = 0
 
     def take_report(self) -> Report:
         report = self.report
@@ -99,8 +100,18 @@ class SimulatedEngine:
         self.report = Report()
         return report
 
-    def _report(self, row: Row, reason: str) -> None:
-        completion = Completion(row.request.id, np.zeros(row.drawn, np.int8), None, reason)
+    def _start(self, request: Request) -> None:
+        left = length_of(request, self.costs.mean_length) - len(request.drawn_ids)
+        prefilled = len(request.prompt_ids) + len(request.drawn_ids)
+        heapq.heappush(self.running, Row(self.position + left, request.id, self.position, prefilled))
+        self.cached += prefilled
+        self.seconds_owed += prefilled * self.costs.seconds_per_prefilled_token
+
+    def _cached_by(self, row: Row) -> int:
+        return row.prefilled + self.position - row.start
+
+    def _report(self, request_id: int, tokens: int, reason: str) -> None:
+        completion = Completion(request_id, np.zeros(tokens, np.int8), None, reason)
         self.report.drawn.append(Drawn.by(self.version, completion))
 
 

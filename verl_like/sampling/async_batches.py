@@ -37,7 +37,9 @@ class AsyncBatches:
         self._filter = GroupFilter(config, len(data), sampler.service.scoring)
         self._order = Order(len(data), config.data.order_seed, config.data.shuffle)
         self._cursor: Position | None = None  # before the next row to start; None until the first step
-        self._in_flight: list[InFlight] = []  # oldest first
+        self._in_flight: dict[Group, InFlight] = {}  # oldest first
+        self._unscored: list[Group] = []  # those of them whose responses have all ended
+        self._ready = 0  # how many of them are
         self._last_batch: list[InFlight] = []  # a checkpoint needs it until its step is complete
         self._next_step = 0
         self._last_look = time.monotonic()
@@ -52,25 +54,26 @@ class AsyncBatches:
 
         def has_a_batch() -> bool:
             self._refill()
-            timed.report(min(size, sum(entry.is_ready for entry in self._in_flight)), size)
-            return self._choose(lambda entry: entry.is_ready) is not None
+            timed.report(min(self._ready, size), size)
+            return self._ready >= size and self._choose(lambda entry: entry.is_ready) is not None
 
         waiting_since = time.monotonic()
         self._service.wait_until(has_a_batch, timed)
         self._last_batch = self._choose(lambda entry: entry.is_ready) or []
-        taken = set(self._last_batch)
-        self._in_flight = [entry for entry in self._in_flight if entry not in taken]
+        for entry in self._last_batch:
+            del self._in_flight[entry.group]
+        self._ready -= size
         self._next_step = step + 1
 
         groups = [entry.group for entry in self._last_batch]
         metrics = self._filter.end_batch() | staleness_metrics(groups, step) | self._idle_shares(waiting_since)
-        done_up_to = self._in_flight[0].position if self._in_flight else self._cursor
-        return TrainingGroups(groups, done_up_to, metrics)
+        oldest = next(iter(self._in_flight.values()), None)
+        return TrainingGroups(groups, oldest.position if oldest else self._cursor, metrics)
 
     def stored(self, progress: Progress) -> bytes:
         """All that is in flight at `progress`, for a checkpoint."""
         assert self._cursor is not None
-        entries = self._in_flight
+        entries = list(self._in_flight.values())
         if progress.step < self._next_step - 1:  # the step that took the last batch was dropped
             entries = sorted(self._last_batch + entries, key=lambda entry: entry.position)
         groups = [
@@ -81,9 +84,10 @@ class AsyncBatches:
 
     def _begin(self, progress: Progress) -> None:
         self._cursor = progress.position
+        self._service.refill = self._refill
+        self._service.on_ended = self._note_ended
         if progress.queue:
             self._restore(StoredQueue.from_bytes(progress.queue))
-        self._service.refill = self._refill
 
     def _restore(self, queue: StoredQueue) -> None:
         """Finished responses are scored again. Under other settings, the stored prompts start afresh."""
@@ -94,8 +98,15 @@ class AsyncBatches:
             if keeps_responses:
                 for response, drawn in zip(group.responses, stored.responses, strict=True):
                     response.drawn = drawn
-            self._in_flight.append(InFlight(group, stored.position, stored.start_version))
-        self._service.submit([entry.group for entry in self._in_flight])
+            self._start(InFlight(group, stored.position, stored.start_version))
+
+    def _start(self, entry: InFlight) -> None:
+        self._in_flight[entry.group] = entry
+        self._service.submit([entry.group])
+
+    def _note_ended(self, group: Group) -> None:
+        if group in self._in_flight:  # it may be one of a validation
+            self._unscored.append(group)
 
     def _refill(self) -> None:
         """Sort out the groups that have their scores, and start as many new ones as the bound allows."""
@@ -103,13 +114,11 @@ class AsyncBatches:
         self._apply_filter()
         version = self._service.version
         assert version is not None
-        count = self._bound.room(len(self._in_flight), version, self._next_step)
-        started = [self._start_next_row(version) for _ in range(count)]
-        self._in_flight += started
-        self._service.submit([entry.group for entry in started])
+        for _ in range(self._bound.room(len(self._in_flight), version, self._next_step)):
+            self._start(self._next_row(version))
 
     def _choose(self, is_ready: Callable[[InFlight], bool]) -> list[InFlight] | None:
-        entries = self._in_flight
+        entries = list(self._in_flight.values())
         places = self._bound.choose(
             [entry.start_version for entry in entries], list(map(is_ready, entries)), self._next_step
         )
@@ -117,26 +126,24 @@ class AsyncBatches:
 
     def _score_a_batch(self) -> None:
         """A reward that takes whole batches is called once the ended groups could complete the next step's."""
-        ended = [entry.group for entry in self._in_flight if entry.group.has_ended]
-        if not any(group.awaits_batch for group in ended):
+        if not any(group.awaits_batch for group in self._unscored):
             return
         if self._choose(lambda entry: entry.group.has_ended and not entry.group.awaits_batch):
             return
         if self._choose(lambda entry: entry.group.has_ended) or not self._service.is_generating:
-            self._service.score_batch(ended)
+            self._service.score_batch(self._unscored)
 
     def _apply_filter(self) -> None:
-        scored = [entry for entry in self._in_flight if not entry.is_ready and self._service.samples_of(entry.group)]
-        ready = sum(entry.is_ready for entry in self._in_flight)
-        for entry in scored:
-            if self._filter.keeps(entry.group):
-                entry.is_ready = True
-                ready += 1
+        for group in [group for group in self._unscored if self._service.samples_of(group)]:
+            self._unscored.remove(group)
+            if self._filter.keeps(group):
+                self._in_flight[group].is_ready = True
+                self._ready += 1
             else:
-                self._in_flight.remove(entry)
-            self._filter.count(entry.group, ready, self._next_step)
+                del self._in_flight[group]
+            self._filter.count(group, self._ready, self._next_step)
 
-    def _start_next_row(self, version: int) -> InFlight:
+    def _next_row(self, version: int) -> InFlight:
         """As in synchronous training, the tail of an epoch that does not fill a round is dropped."""
         before = self._cursor
         assert before is not None

@@ -44,6 +44,7 @@ class RolloutService:
         self.scoring = scoring
         self.version: int | None = None  # of the weights that were last published
         self.refill: Callable[[], None] = lambda: None  # what `tend` does first
+        self.on_ended: Callable[[Group], None] = lambda group: None  # called when a group's last response ends
         self._check_stop = check_stop
         self._balancer = Balancer()
         self._unfinished: dict[int, Unfinished] = {}  # by request
@@ -227,6 +228,8 @@ class RolloutService:
         group.ended += 1
         if self.scoring.awaits_batch(response.score):
             group.awaits_batch = True
+        if group.has_ended:
+            self.on_ended(group)
 
     def _count_towards(self, quota: Quota) -> None:
         quota.left -= 1
