@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from verl_like.models.attention import Scoring
+from verl_like.models.attention import AttentionRule
 from verl_like.models.heads import LogitRule
 from verl_like.models.tiled_attention import HEAD_DIMS, tile_tables, tiled_attention
 
@@ -55,7 +55,7 @@ def attend(dtype, dim):
     query, key, value = torch.zeros(2, 12, dim, dtype=dtype).split([8, 2, 2], 1)
     cache = torch.zeros(2, 3, 2, 64, dim, dtype=dtype)
     table, lengths = torch.zeros(2, 8, dtype=torch.int32), torch.zeros(2, dtype=torch.int64)
-    split_kv_attention(query, key, value, cache, table, lengths, Scoring(0.1, None, None))
+    split_kv_attention(query, key, value, cache, table, lengths, AttentionRule(0.1, None, None))
 
 
 def attend_in_tiles():

@@ -4,7 +4,7 @@ import torch
 
 from support.models import tiny
 from verl_like.models import heads
-from verl_like.models.attention import Scoring, Segments
+from verl_like.models.attention import AttentionRule, Segments
 from verl_like.models.heads import LogitRule
 from verl_like.models.plain import plain_model
 from verl_like.rollout.native.fusion import fuse_projections
@@ -17,9 +17,9 @@ def check_split_kv(device, dtype=torch.float32, tolerance=1e-5):
 
     torch.manual_seed(0)
     for lengths, dim, scoring in [
-        ([0, 63, 64, 300], 32, Scoring(0.2, None, None)),
-        ([5, 200], 48, Scoring(0.3, 70, 2.0)),
-        ([17, 100], 128, Scoring(0.1, None, None)),
+        ([0, 63, 64, 300], 32, AttentionRule(0.2, None, None)),
+        ([5, 200], 48, AttentionRule(0.3, 70, 2.0)),
+        ([17, 100], 128, AttentionRule(0.1, None, None)),
     ]:
         rows, width = len(lengths), max(lengths) // 64 + 1
         query, key, value = torch.randn(rows, 10, dim, device=device).to(dtype).split([6, 2, 2], 1)
@@ -119,7 +119,7 @@ def check_tiled_attention(device, dtype=torch.float32, tolerance=1e-4):
         upstream = torch.randn(sum(lengths), 4, dim).to(dtype)
         plain = joined.float().requires_grad_()
         expected = Segments(*layout, torch.device("cpu"))(
-            None, *plain.split([4, 2, 2], 1), Scoring(dim**-0.5, None, None)
+            None, *plain.split([4, 2, 2], 1), AttentionRule(dim**-0.5, None, None)
         )
         moved = joined.to(device).detach().requires_grad_()
         tables = (table.to(device) for table in tile_tables(*layout))

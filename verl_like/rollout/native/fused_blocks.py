@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verl_like.models.attention import Scoring
+from verl_like.models.attention import AttentionRule
 from verl_like.models.families import head_layout
 from verl_like.rollout.native.kernels.pointwise import HeadRule, add_and_norm, rotated_heads
 from verl_like.rollout.native.kernels.projection import project, project_gated
@@ -28,7 +28,7 @@ def has_llama_blocks(model: Any) -> bool:
 class _Block:
     module: Any
     rule: HeadRule
-    scoring: Scoring
+    scoring: AttentionRule
 
 
 class FusedBlocks:
@@ -81,4 +81,4 @@ class FusedBlocks:
         window = getattr(attention, "sliding_window", None)
         if self._config.model_type == "mistral":
             window = self._config.sliding_window
-        return _Block(module, rule, Scoring(attention.scaling, window, None))
+        return _Block(module, rule, AttentionRule(attention.scaling, window, None))

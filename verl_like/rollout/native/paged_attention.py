@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verl_like.models.attention import Scoring, Segments, masked_attention, visible_keys
+from verl_like.models.attention import AttentionRule, Segments, masked_attention, visible_keys
 
 
 @dataclass
@@ -17,7 +17,7 @@ class Prefill:
     pages: Tensor
     offsets: Tensor
 
-    def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: AttentionRule) -> Tensor:
         _store(module.kv_cache, self.pages, self.offsets, key, value)
         return self.segments(module, query, key, value, scoring)
 
@@ -29,7 +29,7 @@ class Decode:
     table: Tensor
     lengths: Tensor
 
-    def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: AttentionRule) -> Tensor:
         window = scoring.window or 0
         softcap = scoring.softcap or 0.0
         cache = module.kv_cache
@@ -50,7 +50,7 @@ def decode_attention(
     window: int,
     softcap: float,
 ) -> Tensor:
-    scoring = Scoring(scale, window or None, softcap or None)
+    scoring = AttentionRule(scale, window or None, softcap or None)
     if not query.is_cuda:
         return gathering_attention(query, key, value, cache, table, lengths, scoring)
     from verl_like.rollout.native.kernels.split_kv import split_kv_attention
@@ -64,7 +64,7 @@ def _(query: Tensor, *others: Any) -> Tensor:
 
 
 def gathering_attention(
-    query: Tensor, key: Tensor, value: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, scoring: Scoring
+    query: Tensor, key: Tensor, value: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, scoring: AttentionRule
 ) -> Tensor:
     """The obvious way: copy each row's pages together."""
     page_tokens = cache.shape[3]

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from verl_like.models.attention import Scoring
+from verl_like.models.attention import AttentionRule
 from verl_like.rollout.native.kernels.launch import Limits, let_next_start, limits_of, wait_for_previous
 
 PROGRAMS_PER_MULTIPROCESSOR = 3
@@ -17,7 +17,7 @@ STAGES = 5  # two tiles are then on their way, because the page table takes stag
 
 
 def split_kv_attention(
-    query: Tensor, key: Tensor, value: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, scoring: Scoring
+    query: Tensor, key: Tensor, value: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, scoring: AttentionRule
 ) -> Tensor:
     """[rows, heads, dim] in and out. Also stores the new keys and values."""
     rows, heads, dim = query.shape
