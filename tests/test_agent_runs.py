@@ -6,9 +6,10 @@ import statistics
 import pytest
 import transformers
 
-from support.agents import gsm8k_rows, tool_file
+from support.agents import game_file, gsm8k_rows, tool_file
 from support.models import new_folder, tiny, tiny_caller, write_tokenizer
 from support.runs import column, fine_tune, read_rows, toy_rows, toy_settings, train, write_rows
+from verl_like.errors import RunError
 
 REWARD = """
 def compute_score(solution_str, extra_info):
@@ -46,6 +47,26 @@ def test_observations_can_be_kept_from_the_scorer_and_aborted_episodes_are_not_t
     assert column(steps, "reward/reply/mean") == [0, 0]
     assert column(steps, "response/aborted_ratio") == [0.25, 0.25]
     assert min(column(steps, "actor/grad_norm")) > 0
+
+
+def test_a_stop_string_ends_a_turn_and_the_log_probs_of_later_turns_still_agree(pool, tmp_path):
+    changes = {"A.rollout.stop": ["</tool_call>"], "A.rollout.calculate_log_probs": True}
+    (step,) = train(pool(1), with_tool(tmp_path, changes | {"trainer.total_training_steps": 1})).values()
+    assert step["tools/calc_gsm8k_reward/calls"] > 4
+    assert step["tools/dropped_calls"] <= 16  # no turn has a second call, so only last turns drop one
+    assert step["training/rollout_probs_diff_max"] < 1e-4
+
+
+def test_a_run_whose_environment_always_raises_shows_why_and_fails(pool, tmp_path, messages):
+    changes = {
+        "A.model.path": str(tiny_caller()),
+        "A.rollout.multi_turn.interaction_config_path": game_file(tmp_path, broken=True),
+        "data.max_response_length": 90,
+        "trainer.total_training_steps": 1,
+    }
+    with pytest.raises(RunError, match=r"(?s)nothing to train on.*interaction_game failed.*no such move"):
+        train(pool(1), toy_settings(tmp_path, changes))
+    assert sum("interaction_game failed on" in message for message in messages.messages) == 1
 
 
 def test_a_users_own_loop_with_its_own_prompts_scores_and_empty_episodes(pool, tmp_path):

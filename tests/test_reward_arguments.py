@@ -9,7 +9,7 @@ import pytest
 
 from support.episodes import TOKENIZER, encoded
 from support.models import EOS
-from support.runs import toy_rows, write_rows
+from support.runs import toy_rows, toy_settings, train, write_rows
 from verl_like import compat
 from verl_like.config.load import load_part
 from verl_like.data.prompts import Prompts
@@ -116,8 +116,9 @@ def test_every_run_refuses_an_argument_that_is_no_column_and_only_a_dry_run_call
 
 
 def test_a_dry_run_refuses_a_missing_key_and_warns_of_what_the_response_may_have_caused(tmp_path, messages):
+    changes = {"trainer.dry_run": True, "reward.on_error": "zero"}
     with pytest.raises(InputError, match=r"reads extra_info\['level'\], which it does not get for .*jsonl, line 1"):
-        check(tmp_path, "def compute_score(extra_info): return extra_info['level']", **{"reward.on_error": "zero"})
+        train(None, toy_settings(tmp_path, changes, "def compute_score(extra_info): return extra_info['level']"))
     check(tmp_path, "def compute_score(solution_str): return float(solution_str)")
     assert messages.records[-1].levelname == "WARNING"
     assert "ValueError: could not convert" in messages.messages[-1]

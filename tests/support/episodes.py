@@ -46,16 +46,16 @@ class Stage:
                 for i, p in enumerate(prompts)
             ]
         )
-        completions = []
         while self.runner.busy:
-            requests, ended = self.runner.exchange(completions, idle=True)
-            self.requests, completions = self.requests + requests, []
+            requests, ended = self.runner.news(0.05)
+            self.requests += requests
             for request in requests:
                 owner = next(
                     i for i, p in enumerate(prompts) if np.array_equal(p.ids, request.prompt_ids[: len(p.ids)])
                 )
-                completions.append(_completion(request, next(turns[owner])))
-            yield from ended
+                self.runner.answer([_completion(request, next(turns[owner]))], version=0)
+            for drawn in ended:
+                yield drawn.completion
 
 
 def _completion(request, said):

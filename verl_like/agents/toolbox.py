@@ -30,7 +30,6 @@ class Toolbox:
             its_config = getattr(interaction, "config", {})
             for method in INTERACTION_METHODS:
                 self.limits[method, name] = CallLimits(f"interaction_{name}", its_config, self.config, store, holder)
-        self.guards = self.limits
 
     @property
     def in_a_call(self) -> bool:

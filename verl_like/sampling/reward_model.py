@@ -8,7 +8,7 @@ import torch
 from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.config.roles import ModelConfig
-from verl_like.controller import WorkerGroup
+from verl_like.controller.roles import RewardModelGroup
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import InputError
 from verl_like.models.admission import admitted_shape
@@ -43,9 +43,9 @@ class RewardModel:
         self._limit = settings.max_length or getattr(model_config, "max_position_embeddings", 2**31)
         self._skip_special_tokens = config.reward.skip_special_tokens
 
-    def scores(self, group: WorkerGroup, samples: Sequence[Sample]) -> list[float]:
+    def scores(self, group: RewardModelGroup, samples: Sequence[Sample]) -> list[float]:
         """A value is read one position before its token, so one more token stands for the end of each chat."""
-        prompts = []
+        prompts: list[np.ndarray] = []
         prompt_of_response = []
         responses = []
         for chats in self._sharing_a_start(samples):
