@@ -44,7 +44,7 @@ def gpu(cluster):
 def test_the_attention_kernels_agree_with_float32(window):
     torch.manual_seed(0)
     layout = torch.tensor([[20, 9, 1, 33], [0, 0, 0, 0], [0, 20, 20, 0]])
-    segments, scoring = attention.Segments(*layout, torch.device("cuda")), attention.Scoring(0.2, window, None)
+    segments, scoring = attention.Segments(*layout, torch.device("cuda")), attention.AttentionRule(0.2, window, None)
     inputs = [torch.randn(rows, heads, 64, device="cuda").bfloat16() for rows, heads in ((63, 4), (103, 2), (103, 2))]
 
     def run(kernel, dtype):

@@ -72,4 +72,7 @@ def test_torchs_varlen_attention_takes_grouped_queries():
     """On the meta device, where torch checks the arguments and runs no kernel. torch 2.14 needs `enable_gqa`."""
     segments = attention.Segments(torch.tensor([5]), torch.tensor([0]), torch.tensor([0]), torch.device("meta"))
     query, key, value = (torch.empty(5, heads, 64, dtype=torch.bfloat16, device="meta") for heads in (4, 2, 2))
-    assert attention.torch_varlen(query, key, value, segments, attention.Scoring(0.1, None, None)).shape == query.shape
+    assert (
+        attention.torch_varlen(query, key, value, segments, attention.AttentionRule(0.1, None, None)).shape
+        == query.shape
+    )
