@@ -1,6 +1,6 @@
 """Train one small model with each engine, on the same task.
 
-    python scripts/compare_engines.py [KEY=VALUE ...]
+    python -m scripts.compare_engines [KEY=VALUE ...]
     python -m trainer.plot outputs/engines/{native,vllm} --metrics critic/score/mean actor/entropy --output engines.png
 
 The task is to reverse six digits. The supervised start learns from a teacher who gets a quarter of the digits wrong.
@@ -15,7 +15,6 @@ from pathlib import Path
 FOLDER = Path("outputs/engines").resolve()
 DIGITS = 6
 TEACHER_ERRORS = 0.25
-SUPERVISED_STEPS = 300
 A = "actor_rollout_ref"
 
 
@@ -28,39 +27,25 @@ def problem(draw: random.Random) -> tuple[str, str]:
     return digits + "=", digits[::-1]
 
 
-def demonstration(draw: random.Random) -> str:
-    """A prompt with the teacher's answer."""
-    text, answer = problem(draw)
-    for digit in answer:
+def demonstration(draw: random.Random) -> tuple[str, str]:
+    """A prompt and the teacher's answer."""
+    prompt, right_answer = problem(draw)
+    answer = ""
+    for digit in right_answer:
         if draw.random() < TEACHER_ERRORS:
-            text += draw.choice(string.digits)
+            answer += draw.choice(string.digits)
         else:
-            text += digit
-    return text
+            answer += digit
+    return prompt, answer
 
 
 def prepare() -> None:
-    import torch
-    from transformers import Qwen2Config, Qwen2ForCausalLM
-
-    from verl_like.commands.synthetic import END, write_prompts, write_tokenizer
+    # The reward's process imports this file too, and needs neither of these.
+    from scripts.toy_policy import train_supervised
+    from verl_like.commands.synthetic import write_prompts
 
     draw = random.Random(0)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    tokenizer = write_tokenizer(FOLDER / "model", [])
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
-    model = Qwen2ForCausalLM(Qwen2Config(**sizes, num_hidden_layers=2, vocab_size=384, eos_token_id=0)).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-    for _ in range(SUPERVISED_STEPS):
-        texts = [demonstration(draw) + END for _ in range(64)]
-        ids = tokenizer(texts, return_tensors="pt").input_ids.to(device)
-        labels = ids.clone()
-        labels[:, : DIGITS + 1] = -100  # the prompt is not trained
-        model(ids, labels=labels).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    model.save_pretrained(FOLDER / "model")
+    train_supervised(FOLDER / "model", lambda: demonstration(draw))
     write_prompts(FOLDER / "prompts.jsonl", (problem(draw) for _ in range(4096)))
 
 

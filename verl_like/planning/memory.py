@@ -1,4 +1,4 @@
-"""Estimates of what one rank holds, in bytes. docs/performance.md compares them with measured peaks."""
+"""Estimates of what one rank holds, in bytes. docs/memory.md compares them with measured peaks."""
 
 import math
 from dataclasses import dataclass, replace
