@@ -34,9 +34,6 @@ class AttentionRule(NamedTuple):
     softcap: float | None
 
 
-Scoring = AttentionRule
-
-
 def _attention(
     module: nn.Module,
     query: Tensor,

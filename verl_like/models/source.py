@@ -20,7 +20,6 @@ from verl_like.errors import InputError
 from verl_like.models.attention import IMPLEMENTATION
 from verl_like.models.families import mark_windows
 from verl_like.models.heads import value_layer
-from verl_like.models.hub import SIDE_FILES as SIDE_FILES
 from verl_like.models.hub import downloaded
 from verl_like.models.lora import Lora, add_adapter
 from verl_like.models.shape import shape_of
