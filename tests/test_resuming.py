@@ -63,10 +63,10 @@ def test_a_run_that_diverges_keeps_its_last_healthy_checkpoint(pool, tmp_path, m
     changes |= {"A.actor.optim.lr_warmup_steps": 2, "A.actor.entropy_coeff": 0.01, "trainer.max_skipped_updates": 3}
     with pytest.raises(RunError, match="not finite"):
         train(pool(1), toy_settings(tmp_path, changes))
+    assert steps_in(tmp_path / "run") == [1, 2, 4]
     healthy = Path(re.search(r"The last healthy checkpoint is (\S+)\. To go on", messages.text)[1])
     assert healthy == tmp_path / "run/global_step_1"  # the warm-up's first step has a rate of 0
     assert max(tensor.abs().max() for tensor in saved_tensors(healthy / "actor").values()) < 10
-    assert steps_in(tmp_path / "run") == [1, 2, 4]
 
 
 class NoWeights:
