@@ -69,6 +69,12 @@ def test_a_run_that_diverges_keeps_its_last_healthy_checkpoint(pool, tmp_path, m
     assert max(tensor.abs().max() for tensor in saved_tensors(healthy / "actor").values()) < 10
 
 
+def test_when_the_first_update_ruins_the_model_no_checkpoint_is_called_healthy(tmp_path, run_folder, messages):
+    diverged = Progress("id", step=3, skipped_updates={"actor": 2}, last_healthy_step=1)
+    checkpoints_of(toy_settings(tmp_path, LONGER), run_folder).advise_after_divergence(diverged)
+    assert "step 3 was not finite. No checkpoint is known to be from before the damage." in messages.text
+
+
 class NoWeights:
     def start_saving(self, folder, contents, background):
         folder.mkdir(parents=True)

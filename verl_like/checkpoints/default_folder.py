@@ -9,7 +9,7 @@ from pathlib import Path
 from verl_like.checkpoints.run_folder import RunFolder
 from verl_like.checkpoints.state import State
 from verl_like.config import Config
-from verl_like.config.load import flatten
+from verl_like.config.tree import flatten
 from verl_like.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from verl_like.checkpoints.run_folder import STATE_FILE, RunFolder
 from verl_like.checkpoints.state import State
 from verl_like.config import Config
 from verl_like.config.keys import covers, expand
-from verl_like.config.load import flatten
 from verl_like.config.secrets import Secrets, stands_in_for_a_secret
+from verl_like.config.tree import flatten
 from verl_like.data.order import Position
 from verl_like.errors import InputError
 

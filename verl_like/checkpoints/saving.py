@@ -18,7 +18,7 @@ from verl_like.checkpoints.run_folder import UNFINISHED
 from verl_like.checkpoints.stalls import run_unless_stalled
 from verl_like.checkpoints.state import SavedRole, State
 from verl_like.config import Config
-from verl_like.controller import WorkerGroup
+from verl_like.controller.roles import DeviceGroup, LearnerGroup
 from verl_like.errors import InputError, RunError
 from verl_like.planning.memory import BYTES
 from verl_like.planning.plan import GIB
@@ -62,7 +62,7 @@ class Checkpoints:
                 )
         self.folder.record(self._config.recorded())
 
-    def check_visible(self, devices: WorkerGroup) -> None:
+    def check_visible(self, devices: DeviceGroup) -> None:
         if self.latest:
             _check_visible(devices, self.latest, "trainer.resume_from_path")
         if self.saves:
@@ -71,7 +71,7 @@ class Checkpoints:
             _check_visible(devices, marker, "trainer.default_local_dir")
             marker.rmdir()
 
-    def load(self, learners: Mapping[str, WorkerGroup]) -> None:
+    def load(self, learners: Mapping[str, LearnerGroup]) -> None:
         if not self.latest:
             return
         log.info("Resuming from %s.", self.latest)
@@ -83,7 +83,7 @@ class Checkpoints:
                 except InputError as error:  # only the message comes back from a rank
                     raise Damaged(str(error)) from None
 
-    def save(self, learners: Mapping[str, WorkerGroup], progress: Progress, background: bool) -> None:
+    def save(self, learners: Mapping[str, LearnerGroup], progress: Progress, background: bool) -> None:
         """Returns once training may change the weights again."""
         self.wait()
         if self._latest_is_in_the_folder() and self.progress.step == progress.step:
@@ -103,17 +103,18 @@ class Checkpoints:
 
     def advise_after_divergence(self, progress: Progress) -> None:
         """If the last updates had no finite gradient, names the checkpoint to go back to."""
-        if not any(progress.skipped_updates.values()):
+        if not self.latest or not any(progress.skipped_updates.values()):
             return
         saved = self.folder.checkpoints()
         step = health.last_proven(saved.keys(), progress.last_healthy_step)
         if step is not None:
-            log.warning(
-                "The gradient of step %d was not finite. The last healthy checkpoint is %s. %s",
-                progress.step,
-                saved[step],
-                damage.how_to_resume_from(saved[step]),
+            advice = f"The last healthy checkpoint is {saved[step]}. {damage.how_to_resume_from(saved[step])}"
+        else:
+            advice = (
+                "No checkpoint is known to be from before the damage. To start afresh, perhaps with a lower learning "
+                "rate, set trainer.resume_mode=disable."
             )
+        log.warning("The gradient of step %d was not finite. %s", progress.step, advice)
 
     def wait(self, only_if_done: bool = False) -> None:
         """Raises what went wrong in the last save."""
@@ -124,7 +125,7 @@ class Checkpoints:
         self._writer.shutdown(wait=False, cancel_futures=True)
         self.folder.unlock()
 
-    def _finish_saving(self, learners: Mapping[str, WorkerGroup], staged: Path, state: State) -> None:
+    def _finish_saving(self, learners: Mapping[str, LearnerGroup], staged: Path, state: State) -> None:
         step = state.progress.step
         failures = [failure for group in learners.values() for failure in group.finish_saving() if failure]
         try:
@@ -189,7 +190,7 @@ class Checkpoints:
             )
 
 
-def _check_visible(devices: WorkerGroup, path: Path, key: str) -> None:
+def _check_visible(devices: DeviceGroup, path: Path, key: str) -> None:
     deadline = time.monotonic() + VISIBLE_WITHIN_SECONDS
     while True:
         seen = devices.can_see(path)

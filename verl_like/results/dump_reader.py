@@ -5,7 +5,6 @@ from typing import Any
 
 from verl_like.data.text_files import json_records
 from verl_like.errors import InputError
-from verl_like.errors import printable as printable
 
 
 def read_dump(path: Path) -> list[dict[str, Any]]:

@@ -14,7 +14,8 @@ from verl_like.data.prompts import Prompts
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.results import dumps
 from verl_like.results.metrics import failures, numeric, of_episodes
-from verl_like.sampling.sampler import VALIDATION, Sampler
+from verl_like.sampling.groups import Purpose
+from verl_like.sampling.sampler import Sampler
 from verl_like.sampling.samples import Sample, groups_of
 from verl_like.tracking.timings import Timings
 from verl_like.tracking.tracker import Generation, Tracker
@@ -41,14 +42,8 @@ def validate(
     samples = []
     for start in range(0, len(data), rows_per_round):
         rows = range(start, min(start + rows_per_round, len(data)))
-        samples += sampler.sample(data, rows, step, timed, VALIDATION)
-    return report(config, samples, tokenizer, step, tracker)
+        samples += sampler.sample(data, rows, step, timed, Purpose.VALIDATION)
 
-
-def report(
-    config: Config, samples: Sequence[Sample], tokenizer: Tokenizer, step: int, tracker: Tracker
-) -> dict[str, float]:
-    """Dumps a validation's samples, shows some of them, and returns its metrics."""
     dumps.write(config.trainer.validation_data_dir, step, samples, tokenizer)
     if config.trainer.log_val_generations:
         tracker.log_generations(step, _generations(samples, config.trainer.log_val_generations, tokenizer))

@@ -10,7 +10,8 @@ from verl_like.checkpoints.health import with_health_noted
 from verl_like.checkpoints.progress import Progress
 from verl_like.checkpoints.saving import Checkpoints
 from verl_like.config import Config
-from verl_like.controller import ResourcePool, WorkerGroup
+from verl_like.controller import ResourcePool
+from verl_like.controller.roles import DeviceGroup
 from verl_like.errors import Abandoned, RunError
 from verl_like.planning.plan import Plan
 from verl_like.results.generations import generation_of
@@ -48,7 +49,7 @@ class Loop:
     config: Config
     plan: Plan
     pool: ResourcePool
-    devices: WorkerGroup
+    devices: DeviceGroup
     trainer: Trainer
     checkpoints: Checkpoints
     tracker: Tracker
