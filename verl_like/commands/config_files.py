@@ -55,7 +55,7 @@ class ConfigFiles:
             raise InputError(f"{self._file() or self.name} cannot be read: {reason}") from None
         settings = [(key, value) for key, value in flatten(tree) if _counts(key, value, dialect)]
         # A dump holds a key in two spellings, of which the user changed one. That one goes last, and wins.
-        settings.sort(key=lambda setting: not _is_default(*setting, dialect))
+        settings.sort(key=lambda setting: not _is_default(setting[0], setting[1], dialect))
         return {f"+{key}": value for key, value in settings}
 
     def _file(self) -> Path | None:
