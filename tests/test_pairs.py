@@ -64,7 +64,7 @@ def test_features_together_give_the_plain_update(pool, tmp_path, monkeypatch, fe
     steps = train(ranks, settings)
     assert list(steps) == [1, 2]["resume" in features :]
 
-    start, saved, batch = changes["A.model.path"], tmp_path / "run/global_step_1", seen["actor"]
+    start, saved, batch = changes["A.model.path"], tmp_path / "run/global_step_1", seen["actor"].joined()
     model, vocabulary = plain_model(saved / "actor/huggingface"), Tokenizer(saved / "actor/huggingface").vocabulary
     if "lora" in features:
         model = peft.PeftModel.from_pretrained(

@@ -5,9 +5,11 @@ A share is a set of ranks that get the same part: a Ulysses group, or the ranks 
 
 import heapq
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,21 +44,32 @@ def worker_method(
 
 @dataclass(frozen=True)
 class Output:
-    """What a pass over a batch gives: columns that follow its tokens, and totals."""
+    """What a pass over a batch gives: columns that follow its tokens or its samples, and totals."""
 
     tokens: dict[str, Tensor]
     sums: dict[str, float]
     shared: dict[str, float]  # equal on every rank
+    samples: dict[str, Tensor] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Token columns travel as NumPy arrays, which Ray reads straight from its store. A tensor is copied twice."""
+        arrays = {name: column.detach().cpu().numpy() for name, column in self.tokens.items()}
+        return _received, (arrays, self.sums, self.shared, self.samples)
+
+
+def _received(arrays: dict[str, np.ndarray], *others: Any) -> Output:
+    """The store's memory is read-only, so the arrays are copied."""
+    return Output({name: torch.from_numpy(array.copy()) for name, array in arrays.items()}, *others)
 
 
 def balance(costs: Sequence[float], bins: int) -> list[list[int]]:
     """Deal items into bins, the costliest first and each into the emptiest bin. Each bin is in ascending order."""
-    heap = [(0.0, index) for index in range(bins)]
+    loads = [(0.0, index) for index in range(bins)]  # a heap, with the emptiest bin first
     members: list[list[int]] = [[] for _ in range(bins)]
     for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
-        load, index = heap[0]
-        heapq.heapreplace(heap, (load + costs[item], index))
-        members[index].append(item)
+        load, emptiest = loads[0]
+        heapq.heapreplace(loads, (load + costs[item], emptiest))
+        members[emptiest].append(item)
     return [sorted(items) for items in members]
 
 
@@ -73,16 +86,18 @@ def pieces(batch: Batch, max_cost: float, max_samples: int | None = None, key_co
 
     `key_cost` is what each response pays per prompt token for attending to it.
     """
-    found: list[Piece] = []
-    prompt_lengths, previous = batch.prompt_lengths.tolist(), -1
-    for sample, (group, length) in enumerate(zip(batch.groups.tolist(), batch.lengths.tolist(), strict=True)):
-        cost = length + key_cost * prompt_lengths[group]
-        if group != previous or found[-1].cost + cost > max_cost or len(found[-1].samples) == max_samples:
-            found.append(Piece([], prompt_lengths[group]))
-        found[-1].samples.append(sample)
-        found[-1].cost += cost
-        previous = group
-    return found
+    prompt_lengths = batch.prompt_lengths.tolist()
+    lengths = batch.lengths.tolist()
+    result: list[Piece] = []
+    previous_group = -1
+    for sample, group in enumerate(batch.groups.tolist()):
+        cost = lengths[sample] + key_cost * prompt_lengths[group]
+        if group != previous_group or result[-1].cost + cost > max_cost or len(result[-1].samples) == max_samples:
+            result.append(Piece([], prompt_lengths[group]))
+        result[-1].samples.append(sample)
+        result[-1].cost += cost
+        previous_group = group
+    return result
 
 
 def by_tokens(*columns: str, all_columns: bool = False) -> Callable[[Batch, int], tuple[list[Batch], Gather]]:
@@ -94,25 +109,43 @@ def by_tokens(*columns: str, all_columns: bool = False) -> Callable[[Batch, int]
     def split(batch: Batch, shares: int) -> tuple[list[Batch], Gather]:
         if not all_columns:
             batch = batch.keep(columns)
-        # Pieces of half a share balance well, and seldom repeat a prompt.
-        total = batch.num_tokens + len(batch.prompt_ids)
-        longest_prompt = int(batch.prompt_lengths.max()) if len(batch) else 0
-        cut = pieces(batch, total if shares == 1 else total / shares / 2 + longest_prompt)
-        dealt = balance([piece.cost for piece in cut], shares)
-        members = [torch.tensor([s for i in mine for s in cut[i].samples], dtype=torch.int64) for mine in dealt]
-
-        def gather(outputs: list[Output]) -> Output:
-            places = torch.cat([batch.token_indices(samples) for samples in members])
-            tokens = {name: unscramble([out.tokens[name] for out in outputs], places) for name in outputs[0].tokens}
-            sums = {name: sum(out.sums[name] for out in outputs) for name in outputs[0].sums}
-            return Output(tokens, sums, outputs[0].shared)
-
-        return [batch.select(samples) for samples in members], gather
+        dealt = _dealt_samples(batch, shares)
+        parts = [batch.select(samples) for samples in dealt]
+        return parts, partial(_gathered, dealt, batch.lengths.tolist())
 
     return split
 
 
-def unscramble(parts: list[Tensor], places: Tensor) -> Tensor:
-    """Join `parts`, whose entries belong at `places`."""
-    joined = torch.cat(parts)
-    return torch.empty_like(joined).index_copy_(0, places.to(joined.device), joined)
+def _dealt_samples(batch: Batch, shares: int) -> list[list[int]]:
+    """The samples of each share."""
+    max_cost: float = batch.num_tokens + len(batch.prompt_ids)
+    if shares > 1 and len(batch):  # pieces of half a share balance well, and seldom repeat a prompt
+        max_cost = max_cost / shares / 2 + int(batch.prompt_lengths.max())
+    all_pieces = pieces(batch, max_cost)
+    dealt = []
+    for indices in balance([piece.cost for piece in all_pieces], shares):
+        dealt.append([sample for index in indices for sample in all_pieces[index].samples])
+    return dealt
+
+
+def _gathered(dealt: list[list[int]], lengths: list[int], outputs: list[Output]) -> Output:
+    """One output, in the order of the batch that was split."""
+    first = outputs[0]
+    one_each = [1] * len(lengths)
+    return Output(
+        tokens={name: _in_order([out.tokens[name] for out in outputs], dealt, lengths) for name in first.tokens},
+        sums={name: sum(out.sums[name] for out in outputs) for name in first.sums},
+        shared=first.shared,
+        samples={name: _in_order([out.samples[name] for out in outputs], dealt, one_each) for name in first.samples},
+    )
+
+
+def _in_order(columns: list[Tensor], dealt: list[list[int]], sizes: list[int]) -> Tensor:
+    """Join the shares' `columns`, in which sample `i` has `sizes[i]` entries."""
+    if len(columns) == 1 or not sizes:
+        return columns[0]
+    entries: dict[int, Tensor] = {}
+    for column, samples in zip(columns, dealt, strict=True):
+        if samples:
+            entries.update(zip(samples, column.split([sizes[sample] for sample in samples]), strict=True))
+    return torch.cat([entries[sample] for sample in range(len(sizes))])

@@ -5,29 +5,36 @@ from torch import Tensor
 
 from verl_like.batch import Batch
 from verl_like.config.algorithm import KlControlConfig
+from verl_like.deferred import Rows, RowWriter
 
 
 def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, kind: str) -> Tensor:
-    gap = log_probs - ref_log_probs
-    if kind.endswith("+"):
-        half_square = gap.square() / 2
-        return kl_estimate(log_probs, ref_log_probs, kind[:-1]).detach() + (half_square - half_square.detach())
+    log_ratio = log_probs - ref_log_probs
+    if kind.endswith("+"):  # the value of the estimator before the plus, with the gradient of k2
+        value = kl_estimate(log_probs, ref_log_probs, kind.removesuffix("+"))
+        k2 = log_ratio.square() / 2
+        return value.detach() + (k2 - k2.detach())
     if kind in ("kl", "k1"):
-        return gap
+        return log_ratio
     if kind == "abs":
-        return gap.abs()
+        return log_ratio.abs()
     if kind in ("mse", "k2"):
-        return gap.square() / 2
-    reverse = (-gap).clamp(-20, 20)
-    return (reverse.exp() - reverse - 1).clamp(-10, 10)
+        return log_ratio.square() / 2
+    inverse_log_ratio = (-log_ratio).clamp(-20, 20)
+    return (inverse_log_ratio.exp() - inverse_log_ratio - 1).clamp(-10, 10)
 
 
-def kl_penalty(batch: Batch, kind: str) -> tuple[Tensor, float]:
-    """The KL of each trained token, and the mean over responses of their mean token KL."""
-    kl = torch.where(batch.mask, kl_estimate(batch.old_log_probs, batch.ref_log_probs, kind), 0)
+def penalised_rewards(batch: Batch, kind: str, coefficient: float) -> tuple[Rows, float]:
+    """The token rewards less the penalty, and the mean over the responses of their mean token KL."""
+    rewards = RowWriter(batch.offsets)
+    kl_sums = []
+    for part in batch.slices("rewards", "old_log_probs", "ref_log_probs"):
+        kl = part.masked(kl_estimate(part.old_log_probs, part.ref_log_probs, kind))
+        rewards.append(part.rewards - coefficient * kl)
+        kl_sums.append(part.sum_per_sample(kl))
     counted = batch.policy_lengths > 0
-    per_sample = batch.sum_per_sample(kl)[counted] / batch.policy_lengths[counted]
-    return kl, float(per_sample.mean()) if len(per_sample) else 0.0
+    kl_means = torch.cat(kl_sums)[counted] / batch.policy_lengths[counted]
+    return rewards.rows(), float(kl_means.mean()) if len(kl_means) else 0.0
 
 
 def next_kl_coefficient(coefficient: float, kl: float, responses: int, config: KlControlConfig) -> float:

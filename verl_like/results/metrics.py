@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verl_like.agents.episode import Episode
+from verl_like.agents.episode import Call, Episode
+from verl_like.algorithms.moments import Moments
 from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.sampling.samples import Sample
@@ -19,62 +20,108 @@ PER_TOKEN = ("ref", "values", "adv", "update_critic", "update_actor")
 
 
 def of_step(config: Config, samples: Sequence[Sample], batch: Batch) -> dict[str, float]:
-    counted, prompt_lengths = batch.policy_lengths > 0, batch.prompt_lengths[batch.groups]
-    cut = torch.tensor([sample.completion.finish_reason == "length" for sample in samples])
-    found = {
-        **_spread("critic/score", batch.scores[counted]),
-        **_spread("critic/rewards", batch.sum_per_sample(batch.rewards)[counted]),
-        **_spread("critic/advantages", batch.advantages[batch.mask]),
-        **_spread("critic/returns", batch.returns[batch.mask]),
-        **_spread("response_length", batch.lengths, cut),
-        **_spread("response_length_non_aborted", batch.lengths[batch.lengths > 0], cut[batch.lengths > 0]),
-        **_spread("prompt_length", prompt_lengths, prompt_lengths == config.data.max_prompt_length),
-        "response/aborted_ratio": float((batch.lengths == 0).double().mean()),
+    metrics = _statistics("critic/score", Moments([batch.scores[batch.policy_lengths > 0]]))
+    metrics |= _of_token_columns(batch)
+    metrics |= _of_lengths(config, samples, batch)
+    if config.actor.use_kl_loss:
+        metrics["actor/kl_coef"] = config.actor.kl_loss_coef
+    metrics |= _of_reward_extras(samples)
+    metrics |= failures("reward", samples)
+    metrics |= of_episodes(samples)
+    return metrics
+
+
+def _of_token_columns(batch: Batch) -> dict[str, float]:
+    rewards = Moments()
+    advantages = Moments()
+    returns = Moments()
+    values = Moments()
+    value_errors = Moments()
+    for part in batch.slices("rewards", "advantages", "returns", "values"):
+        rewards.add(part.sum_per_sample(part.rewards)[part.policy_lengths > 0])
+        advantages.add(part.trained(part.advantages))
+        returns.add(part.trained(part.returns))
+        if "values" in part:
+            values.add(part.trained(part.values))
+            value_errors.add(part.trained(part.returns - part.values))
+
+    metrics = _statistics("critic/rewards", rewards)
+    metrics |= _statistics("critic/advantages", advantages)
+    metrics |= _statistics("critic/returns", returns)
+    if values.count > 1:
+        metrics |= _statistics("critic/values", values)
+        metrics["critic/vf_explained_var"] = 1 - value_errors.variance() / (returns.variance() + 1e-5)
+    return metrics
+
+
+def _of_lengths(config: Config, samples: Sequence[Sample], batch: Batch) -> dict[str, float]:
+    prompt_lengths = batch.prompt_lengths[batch.groups]
+    clipped = torch.tensor([sample.completion.finish_reason == "length" for sample in samples])
+    aborted = batch.lengths == 0
+    return {
+        **_length_statistics("response_length", batch.lengths, clipped),
+        **_length_statistics("response_length_non_aborted", batch.lengths[~aborted], clipped[~aborted]),
+        **_length_statistics("prompt_length", prompt_lengths, prompt_lengths == config.data.max_prompt_length),
+        "response/aborted_ratio": float(aborted.double().mean()),
         "perf/total_num_tokens": batch.num_tokens + int(prompt_lengths.sum()),
         "perf/response_tokens": batch.num_tokens,
     }
-    if "values" in batch and batch.mask.sum() > 1:
-        values, returns = batch.values[batch.mask], batch.returns[batch.mask]
-        found |= _spread("critic/values", values)
-        found["critic/vf_explained_var"] = float(1 - (returns - values).var() / (returns.var() + 1e-5))
-    if config.actor.use_kl_loss:
-        found["actor/kl_coef"] = config.actor.kl_loss_coef
+
+
+def _of_reward_extras(samples: Sequence[Sample]) -> dict[str, float]:
     extras = defaultdict(list)
     for sample in samples:
         for name, value in numeric(sample.outcome.extras).items():
             extras[name].append(value)
-    found |= {f"reward/{name}/mean": fmean(values) for name, values in extras.items()}
-    return found | failures("reward", samples) | of_episodes(samples)
+    return {f"reward/{name}/mean": fmean(values) for name, values in extras.items()}
 
 
 def of_episodes(samples: Sequence[Sample]) -> dict[str, float]:
     episodes = [sample.completion for sample in samples if isinstance(sample.completion, Episode)]
-    calls = [call for episode in episodes for call in episode.calls]
-    used = [sum(bool(call.name) and not call.of_interaction for call in episode.calls) for episode in episodes]
-    found = _spread("num_turns", torch.tensor([episode.num_turns for episode in episodes]))
-    found |= _spread("tool_call_counts", torch.tensor(used))
-    if episodes:
-        unnamed = Counter(call.result for call in calls if not call.name)
-        found |= {"tools/malformed_calls": unnamed["mistake"], "tools/dropped_calls": unnamed["dropped"]}
-    for name in dict.fromkeys(call.name for call in calls if call.name):
-        own = [call for call in calls if call.name == name]
-        results: Counter[str] = Counter(call.result for call in own)
-        found[f"tools/{name}/calls"] = len(own)
-        found |= {f"tools/{name}/{result}s": results[result] for result in ("error", "timeout", "mistake")}
-        found |= _spread(f"tools/{name}/latency_s", torch.tensor([call.seconds for call in own]))
-    return found
+    if not episodes:
+        return {}
+    metrics = _statistics("num_turns", _moments_of([episode.num_turns for episode in episodes]))
+    metrics |= _statistics("tool_call_counts", _moments_of([_count_tool_calls(episode) for episode in episodes]))
+
+    calls_by_name = defaultdict(list)
+    for episode in episodes:
+        for call in episode.calls:
+            calls_by_name[call.name].append(call)
+    reached_no_tool = Counter(call.result for call in calls_by_name.pop("", []))
+    metrics["tools/malformed_calls"] = reached_no_tool["mistake"]
+    metrics["tools/dropped_calls"] = reached_no_tool["dropped"]
+    for name, calls in calls_by_name.items():
+        metrics |= _of_calls(f"tools/{name}", calls)
+    return metrics
+
+
+def _count_tool_calls(episode: Episode) -> int:
+    return sum(1 for call in episode.calls if call.name and not call.of_interaction)
+
+
+def _of_calls(prefix: str, calls: list[Call]) -> dict[str, float]:
+    results = Counter(call.result for call in calls)
+    return {
+        f"{prefix}/calls": len(calls),
+        f"{prefix}/errors": results["error"],
+        f"{prefix}/timeouts": results["timeout"],
+        f"{prefix}/mistakes": results["mistake"],
+        **_statistics(f"{prefix}/latency_s", _moments_of([call.seconds for call in calls])),
+    }
 
 
 def of_speed(metrics: Mapping[str, float], ranks: int) -> dict[str, float]:
-    seconds, tokens = metrics["timing_s/step"], metrics.get("perf/total_num_tokens")
-    if tokens is None:  # a user's own step need not count them
-        return {"perf/time_per_step": seconds}
-    found = {"perf/time_per_step": seconds, "perf/throughput": tokens / seconds / ranks}
+    seconds = metrics["timing_s/step"]
+    speed = {"perf/time_per_step": seconds}
+    if "perf/total_num_tokens" not in metrics:  # a user's own step need not count them
+        return speed
+    all_tokens = metrics["perf/total_num_tokens"]
+    speed["perf/throughput"] = all_tokens / seconds / ranks
     for phase in (*PER_RESPONSE_TOKEN, *PER_TOKEN):
         if f"timing_s/{phase}" in metrics:
-            count = metrics["perf/response_tokens"] if phase in PER_RESPONSE_TOKEN else tokens
-            found[f"timing_per_token_ms/{phase}"] = 1000 * metrics[f"timing_s/{phase}"] / max(count, 1)
-    return found
+            tokens = metrics["perf/response_tokens"] if phase in PER_RESPONSE_TOKEN else all_tokens
+            speed[f"timing_per_token_ms/{phase}"] = 1000 * metrics[f"timing_s/{phase}"] / max(tokens, 1)
+    return speed
 
 
 def failures(prefix: str, samples: Sequence[Sample]) -> dict[str, float]:
@@ -89,10 +136,17 @@ def numeric(extras: Mapping[str, Any]) -> dict[str, float]:
     }
 
 
-def _spread(name: str, values: Tensor, clipped: Tensor | None = None) -> dict[str, float]:
-    if not len(values):
+def _moments_of(numbers: Sequence[float]) -> Moments:
+    return Moments([torch.tensor(numbers, dtype=torch.float64)])
+
+
+def _statistics(prefix: str, moments: Moments) -> dict[str, float]:
+    if not moments.count:
         return {}
-    found = {"mean": values.double().mean(), "max": values.max(), "min": values.min()}
-    if clipped is not None:
-        found["clip_ratio"] = clipped.double().mean()
-    return {f"{name}/{statistic}": float(value) for statistic, value in found.items()}
+    return {f"{prefix}/mean": moments.mean, f"{prefix}/max": moments.max, f"{prefix}/min": moments.min}
+
+
+def _length_statistics(prefix: str, lengths: Tensor, clipped: Tensor) -> dict[str, float]:
+    if not len(lengths):
+        return {}
+    return _statistics(prefix, Moments([lengths])) | {f"{prefix}/clip_ratio": float(clipped.double().mean())}

@@ -6,16 +6,18 @@ from dataclasses import replace
 
 import torch
 
-from verl_like.algorithms.advantages import token_rewards, with_advantages
+from verl_like.algorithms.advantages import with_advantages
 from verl_like.algorithms.correction import corrected
-from verl_like.algorithms.kl import kl_penalty, next_kl_coefficient
+from verl_like.algorithms.kl import next_kl_coefficient, penalised_rewards
 from verl_like.algorithms.mini_batches import resampled
+from verl_like.algorithms.returns import token_rewards
 from verl_like.batch import Batch
 from verl_like.checkpoints.progress import Progress
 from verl_like.config import Config
+from verl_like.deferred import PerResponse, Rows
 from verl_like.errors import RunError
 from verl_like.results import metrics
-from verl_like.sampling.batches import batch_of
+from verl_like.sampling.batches import deferred_batch_of, fresh_tokens
 from verl_like.sampling.samples import Sample
 from verl_like.tracking.timings import Timings
 from verl_like.trainer.old_policy import OldPolicy
@@ -25,28 +27,32 @@ log = logging.getLogger(__name__)
 
 
 class Experience:
-    """Each `add_` method gives `batch` further columns. None of them changes a weight."""
+    """Each `add_` method gives `batch` further columns. None of them changes a weight.
 
-    def __init__(self, config: Config, roles: Roles, batch: Batch, step: int, timed: Timings) -> None:
+    The batch's token columns are deferred: see `Batch`.
+    """
+
+    def __init__(self, config: Config, roles: Roles, batch: Batch, fresh: Rows, step: int, timed: Timings) -> None:
         self._config = config
         self._roles = roles
         self._timed = timed
         self.step = step
         self.batch = batch
-        self.old_policy = OldPolicy(roles.actor, batch, timed, config.algorithm.rollout_correction.bypass_mode)
+        self.old_policy = OldPolicy(config, roles.actor, batch, fresh, timed)
         self.metrics: dict[str, float] = {}
 
     @classmethod
     def of(cls, config: Config, roles: Roles, samples: Sequence[Sample], step: int, timed: Timings) -> "Experience":
         extras = dict.fromkeys(name for sample in samples for name in metrics.numeric(sample.outcome.extras))
-        batch = batch_of(samples, list(extras))
-        if not batch.mask.any():
+        batch = deferred_batch_of(samples, list(extras))
+        if not batch.policy_lengths.any():
             log.warning("Step %d has no response with a score and a token, so nothing is updated.", step)
-        if config.algorithm.rollout_correction.on and batch.rollout_log_probs[batch.mask].isnan().any():
+        if config.algorithm.rollout_correction.on and _lacks_engine_log_probs(batch):
             raise RunError(
                 "Rollout correction needs the engine's log-probs; an agent loop must return response_logprobs."
             )
-        return cls(config, roles, batch, step, timed)
+        fresh = fresh_tokens(samples, batch, version=step - 1)
+        return cls(config, roles, batch, fresh, step, timed)
 
     @property
     def seed(self) -> tuple[int, int]:
@@ -66,29 +72,28 @@ class Experience:
                 output = self._roles.reference.log_probs(self.batch)
             else:
                 output = self._roles.actor.base_log_probs(self.batch)
-            self.batch = self.batch.with_tokens(ref_log_probs=output.tokens["log_probs"])
+            self.batch = self.batch.with_tokens(ref_log_probs=self.batch.rows_of(output.tokens["log_probs"]))
 
     def add_values(self) -> None:
         if not self._roles.critic:
             return
         with self._timed("values"):
             output = self._roles.critic.values(self.batch)
-            self.batch = self.batch.with_tokens(values=output.tokens["values"])
+            self.batch = self.batch.with_tokens(values=self.batch.rows_of(output.tokens["values"]))
 
     def add_rewards(self, progress: Progress) -> Progress:
         """The scores, less any KL penalty. Returns `progress` with the penalty's next coefficient."""
         algorithm = self._config.algorithm
-        rewards = token_rewards(self.batch)
+        self.batch = self.batch.with_tokens(rewards=PerResponse(self.batch.scores, token_rewards))
         if not algorithm.use_kl_in_reward:
-            self.batch = self.batch.with_tokens(rewards=rewards)
             return progress
 
         coefficient = algorithm.kl_ctrl.kl_coef
         if algorithm.kl_ctrl.type == "adaptive" and progress.kl_coefficient is not None:
             coefficient = progress.kl_coefficient
         with_old = self.batch.with_tokens(old_log_probs=self.old_policy.log_probs())
-        kl, mean_kl = kl_penalty(with_old, algorithm.kl_penalty)
-        self.batch = self.batch.with_tokens(rewards=rewards - coefficient * kl)
+        rewards, mean_kl = penalised_rewards(with_old, algorithm.kl_penalty, coefficient)
+        self.batch = self.batch.with_tokens(rewards=rewards)
         self.metrics["actor/reward_kl_penalty"] = mean_kl
         self.metrics["actor/reward_kl_penalty_coeff"] = coefficient
 
@@ -118,3 +123,7 @@ class Experience:
             return self.batch
         with self._timed("adv"):
             return resampled(self.batch, algorithm.pf_ppo, self.seed)
+
+
+def _lacks_engine_log_probs(batch: Batch) -> bool:
+    return any(part.trained(part.rollout_log_probs).isnan().any() for part in batch.slices("rollout_log_probs"))

@@ -1,5 +1,7 @@
 """The policy that is trained."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from verl_like.algorithms.losses import actor_loss
@@ -15,19 +17,26 @@ from verl_like.workers.learning import LearningWorker
 
 
 class ActorWorker(LearningWorker):
+    """`log_probs` and `update` give only the token `columns` that are named, unless that is None.
+
+    Both also give the sample column `entropy`: the sum over the response's trained tokens.
+    """
+
     def __init__(
         self, rank: Rank, source: ModelSource, plan: ModelPlan, config: ActorConfig, vocabulary: int, temperature: float
     ) -> None:
-        squares = config.calculate_sum_pi_squared
-        head = partial(language_head, vocabulary, temperature, plan.keep_logits, squares)
-        super().__init__(rank, source, plan, config.optim, head)
+        make_head = partial(language_head, vocabulary, temperature, plan.keep_logits, config.calculate_sum_pi_squared)
+        super().__init__(rank, source, plan, config.optim, make_head)
         self._loss = partial(actor_loss, config=config)
-        self._columns = ("log_probs", "entropy", *["sum_pi_squared"] * squares)
+        self._columns = ["log_probs", "entropy"]
+        if config.calculate_sum_pi_squared:
+            self._columns.append("sum_pi_squared")
 
     @worker_method(by_tokens())
-    def log_probs(self, batch: Batch, may_stop: bool = True) -> Output:
+    def log_probs(self, batch: Batch, may_stop: bool = True, columns: Sequence[str] | None = None) -> Output:
         """Gives the columns `log_probs` and `entropy`. Between the updates of a step, it must not stop on SIGTERM."""
-        return self._infer(batch, *self._columns, may_stop=may_stop)
+        output = self._infer(batch, *self._columns, may_stop=may_stop)
+        return _for_driver(output, batch, columns)
 
     @worker_method(by_tokens())
     def base_log_probs(self, batch: Batch) -> Output:
@@ -36,7 +45,14 @@ class ActorWorker(LearningWorker):
             return self._infer(batch, "log_probs")
 
     @worker_method(by_tokens(all_columns=True))
-    def update(self, mini_batch: Batch, lr: float) -> Output:
+    def update(self, mini_batch: Batch, lr: float, columns: Sequence[str] | None = None) -> Output:
         """One optimizer step. Gives `log_probs` and `entropy` from before it, which are the old ones by default."""
         self.rank.make_room(self)
-        return self.learner.update(mini_batch, self._loss, lr, "log_probs", "entropy")
+        output = self.learner.update(mini_batch, self._loss, lr, "log_probs", "entropy")
+        return _for_driver(output, mini_batch, columns)
+
+
+def _for_driver(output: Output, batch: Batch, columns: Sequence[str] | None) -> Output:
+    entropy_sums = batch.sum_per_sample(output.tokens["entropy"].double())
+    tokens = output.tokens if columns is None else {name: output.tokens[name] for name in columns}
+    return replace(output, tokens=tokens, samples={"entropy": entropy_sums})

@@ -1,0 +1,116 @@
+"""Rewards, their sums and their statistics: what the advantage estimators are built from.
+
+Sums run in float64, so that equal rewards give an advantage of exactly 0.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from verl_like.algorithms.moments import Moments
+from verl_like.batch import Batch
+from verl_like.config.algorithm import AlgorithmConfig
+
+
+def token_rewards(batch: Batch, scores: Tensor | None = None) -> Tensor:
+    """[T]: each sample's score on its last trained token."""
+    if scores is None:
+        scores = batch.scores
+    has_trained_token = batch.policy_lengths > 0
+    untrained_at_end = [int(mask[::-1].argmax()) for mask in batch.rows("mask").arrays if mask.any()]
+    last_trained = batch.offsets[1:][has_trained_token] - 1 - torch.tensor(untrained_at_end, dtype=torch.int64)
+    rewards = torch.zeros(batch.num_tokens)
+    rewards[last_trained] = scores[has_trained_token].float()
+    return rewards
+
+
+def whiten(batch: Batch, per_token: Tensor) -> Tensor:
+    """Zero mean and unit variance over the trained tokens of the whole batch."""
+    return batch.masked(Whitening(Moments([batch.trained(per_token)]))(per_token))
+
+
+class Whitening:
+    """Internal: shifts and scales advantages by the moments of a whole step's."""
+
+    def __init__(self, moments: Moments) -> None:
+        self._has_variance = moments.count > 1
+        if self._has_variance:
+            self._mean = torch.tensor(moments.mean, dtype=torch.float64)
+            self._scale = torch.rsqrt(torch.tensor(moments.variance(), dtype=torch.float64) + 1e-8)
+
+    def __call__(self, advantages: Tensor) -> Tensor:
+        if not self._has_variance:
+            return torch.zeros_like(advantages)
+        return (advantages - self._mean) * self._scale
+
+
+def discounted_sums(batch: Batch, per_token: Tensor, discount: float) -> Tensor:
+    """[T]: the discounted sum from each trained token to its response's end. Other tokens are no time steps."""
+    sums = batch.trained(per_token).detach().to(torch.float64, copy=True)
+    for response in _by_response(batch, sums):
+        length = len(response)
+        reach = 1
+        while reach < length:  # each round doubles the span that a sum covers
+            response[:-reach] += discount**reach * response[reach:]
+            reach *= 2
+    return on_trained_tokens(batch, sums)
+
+
+def _by_response(batch: Batch, trained: Tensor) -> list[np.ndarray]:
+    """A view of each response's part of `trained`, which has one entry for each trained token."""
+    return np.split(trained.numpy(), batch.policy_lengths.cumsum(0)[:-1].numpy())
+
+
+def on_trained_tokens(batch: Batch, trained: Tensor) -> Tensor:
+    """Internal: [T], from one entry for each trained token."""
+    if len(trained) == batch.num_tokens:
+        return trained
+    return trained.new_zeros(batch.num_tokens).masked_scatter_(batch.mask, trained)
+
+
+def total_rewards(batch: Batch) -> Tensor:
+    """Internal: [N], the sum of each response's token rewards."""
+    return batch.compute_per_sample(lambda part: part.sum_per_sample(part.rewards.double()), "rewards")
+
+
+class GroupStatistics:
+    """Per sample: its total reward, and the size, mean and spread of its group.
+
+    A sample without trained tokens does not count, unless rollout correction took them.
+    """
+
+    def __init__(self, batch: Batch, reward: Tensor | None = None) -> None:
+        self._batch = batch
+        self.counted = batch.samples.get("counted", batch.policy_lengths > 0)
+        if reward is None:
+            reward = batch.samples["total_rewards"] if "total_rewards" in batch.samples else total_rewards(batch)
+        self.reward = reward.double()
+        self.size = self.sum(torch.ones_like(self.reward))
+        self.alone = torch.bincount(batch.groups)[batch.groups] == 1
+        self.mean = self.sum(self.reward) / self.size.clamp(min=1)
+        all_equal = self.max(self.reward) == -self.max(-self.reward)
+        self.centred = torch.where(all_equal, 0, self.reward - self.mean)
+        self.std = (self.sum(self.centred**2) / (self.size - 1).clamp(min=1)).sqrt()
+
+    @property
+    def above_mean(self) -> Tensor:
+        """A group of one has mean 0."""
+        return torch.where(self.alone, self.reward, self.centred)
+
+    def scaled(self, advantage: Tensor, config: AlgorithmConfig) -> Tensor:
+        """A group of one has spread 1."""
+        if not config.norm_adv_by_std_in_grpo:
+            return advantage
+        return advantage / (torch.where(self.alone, 1, self.std) + 1e-6)
+
+    def sum(self, per_sample: Tensor) -> Tensor:
+        return self._reduce(per_sample, "sum", 0.0)
+
+    def max(self, per_sample: Tensor) -> Tensor:
+        return self._reduce(per_sample, "amax", -torch.inf)
+
+    def _reduce(self, per_sample: Tensor, reduction: str, neutral: float) -> Tensor:
+        groups = self._batch.groups
+        counted = torch.where(self.counted, per_sample, neutral)
+        per_group = per_sample.new_full((self._batch.num_groups,), neutral)
+        return per_group.scatter_reduce(0, groups, counted, reduction)[groups]
