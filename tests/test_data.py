@@ -147,6 +147,7 @@ def test_a_missing_value_is_no_ground_truth_and_hides_none(load, tmp_path):
         ({"answer": nan}, None),
         ({"ground_truth": "", "answer": "4"}, "4"),
         ({"ground_truth": " ", "answer": nan, "solution": 0}, 0),
+        ({"ground_truth": "NaN", "answer": 4}, 4),
         ({"reward_model": {"ground_truth": nan}, "answer": 4}, 4),
         ({"reward_model": {"ground_truth": []}, "answer": 4}, 4),
         ({"reward_model": '{"ground_truth": []}'}, []),

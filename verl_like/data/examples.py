@@ -21,6 +21,7 @@ from verl_like.images import EncodedImage
 log = logging.getLogger(__name__)
 
 SHAREGPT_COLUMN = "conversations"
+MANY_MESSAGES = 50
 TRUTH_VALUES = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
@@ -120,11 +121,24 @@ class Examples(Rows[Example]):
             prompt = chats.rendered_text(record, chat.messages[:-1])
             return self._raw_pair(record, prompt, chats.rendered_text(record, chat.messages[-1:]))
         chat, images = self._prepared(record, chat)
+        overlong = self._if_overlong(record, chat, images)
+        if overlong:
+            return overlong
         with record.blamed():
             rendered = self._turns.render(chat)
         if not rendered.trained:
             raise record.error("the chat has no turn of the assistant to train on.")
         return replace(self._tokenised(record, rendered, images), chat=chat, rendered=rendered)
+
+    def _if_overlong(self, record: Record, chat: Chat, images: tuple[EncodedImage, ...]) -> _Draft | None:
+        """Finding each turn takes a rendering of the whole chat. That is spared for one that will not be kept."""
+        will_be_cut = self._config.truncation != "error" and not self._config.filter_overlong_prompts
+        if len(chat.messages) < MANY_MESSAGES or will_be_cut:
+            return None
+        with record.blamed():
+            text = self._tokenizer.render(chat.messages, False, **chat.template_arguments)
+        draft = self._tokenised(record, Rendered(text), images)
+        return draft if len(draft.ids) > self._limit else None
 
     def _pair(self, record: Record, question: str, answer: str) -> _Draft:
         """The answer does not go through the template, and is tokenised by itself."""
@@ -186,6 +200,8 @@ class Examples(Rows[Example]):
         start = mask.index(True)
         if draft.images and self._tokenizer.image_id in ids[start:]:
             raise record.error("images must come before the first turn of the assistant.")
+        if "completion" in record.columns and record.columns.get("label") in (False, "False", "false"):
+            self._preflight.note(record, "the completion is trained, though its `label` marks it as a bad one.")
         if draft.chat and draft.rendered:
             self._preflight.check_chat(record, draft.chat, draft.rendered, draft.answer)
         prompt, _ = with_images(ids[:start], draft.images, grown, self._tokenizer)

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 SHOWN_CHARACTERS = 600  # of each trained or untrained stretch of the row that is printed
 SHOWN_STRETCHES = 9
+MOST_WARNINGS = 30  # each unknown role that the template drops has one
 RENDERED_TAIL = 400  # a rendered prompt opens the assistant's turn within so many characters of its end
 
 _OPENS_A_TURN = re.compile(
@@ -96,7 +97,7 @@ class Preflight:
             self.note(record, "the reply of a tool spells out a special token. The model sees it as plain text.")
 
     def report(self) -> None:
-        for problem, finding in self._findings.items():
+        for problem, finding in itertools.islice(self._findings.items(), MOST_WARNINGS):
             message = f"{self._key}: in {finding.rows} of {self._rows} rows, {problem} The first is {finding.first}."
             log.warning("%s", printable(message))
 

@@ -170,7 +170,7 @@ class Prompts(Rows[Prompt]):
         else:
             candidates = [record.mapping("reward_model").get("ground_truth"), *map(record.columns.get, ANSWER_COLUMNS)]
         given = [value for value in candidates if not is_null(value)]
-        filled = [value for value in given if not _is_missing(value) and not _is_empty_collection(value)]
+        filled = [value for value in given if not _is_missing(value) and not _may_be_missing(value)]
         return next(iter(filled or given), None)
 
 
@@ -178,8 +178,10 @@ def _names_of(tools: list[Any]) -> set[str]:
     return {str(tool.get("function", tool).get("name")) for tool in tools}
 
 
-def _is_empty_collection(truth: Any) -> bool:
-    """It may be meant, so it gives way only to a column that is filled."""
+def _may_be_missing(truth: Any) -> bool:
+    """Such a value may also be meant, so it gives way only to a column that is filled."""
+    if isinstance(truth, str):
+        return truth in SPELLINGS_OF_NULL
     return isinstance(truth, list | dict) and not truth
 
 

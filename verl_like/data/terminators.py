@@ -62,9 +62,10 @@ class Terminators:
                 return token
         if next_role not in (None, "user", "tool"):  # no model ends its turn by opening one of these
             return ""
-        if calls:
-            tokens = [token for token in tokens if token not in self._inner_tokens]
-        return tokens[0] if tokens else ""
+        outer_tokens = [token for token in tokens if token not in self._inner_tokens]
+        closing_tokens = [token for token in outer_tokens if token in self.glue(calls, None)]
+        candidates = closing_tokens or (outer_tokens if calls else tokens)
+        return candidates[0] if candidates else ""
 
     def _render_glue(self, calls: bool, next_role: str | None) -> str:
         following: list[Message] = []

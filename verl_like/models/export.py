@@ -11,7 +11,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from verl_like.data.tokenizer import Tokenizer, generation_defaults
-from verl_like.errors import InputError
 from verl_like.models.hub import SIDE_FILES
 from verl_like.models.source import ModelSource
 from verl_like.models.transformers_private import checkpoint_names
@@ -41,7 +40,7 @@ def _widened_stop_ids(folder: Path, trust_remote_code: bool, chat_template: str 
     """All stop ids, if the model's files lack the token that ends a turn, as a base model's do. Otherwise none."""
     try:
         tokenizer = Tokenizer(folder, trust_remote_code, chat_template)
-    except InputError:  # a critic needs no tokenizer
+    except Exception:  # a critic needs no tokenizer, and transformers may raise anything where there is none
         return []
     added = [token_id for token_id in tokenizer.stop_ids if token_id not in tokenizer.declared_stop_ids]
     return [*added, *tokenizer.declared_stop_ids] if added else []
