@@ -235,7 +235,7 @@ def test_each_epoch_has_its_own_order_and_drops_its_tail():
 
 def test_spaces_after_separators_worded_headers_and_capital_roles_read_like_clean_ones(tmp_path):
     (tmp_path / "typed.csv").write_text(
-        "Prompt, Data Source, Answer\n\"[{'role': 'User ', 'content': 'a'}]\", toy, \"1,5\"\n"
+        "Prompt, Data Source, Answer\n\"[{'role': 'User ', 'content': 'a'}]\", toy , \"1,5\"\n"
     )
     found = Prompts(DataConfig(train_files=str(tmp_path / "typed.csv")), Tokenizer(tiny()), "train")[0]
     assert (found.content, found.data_source, found.ground_truth) == ([{"role": "user", "content": "a"}], "toy", "1,5")

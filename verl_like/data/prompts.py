@@ -133,8 +133,7 @@ class Prompts(Rows[Prompt]):
         ids, images = with_images(cut.applied_to(ids), draft.images, grown, self._tokenizer)
         if images and images.collapsed_ids[-1] == ids[-1] == self._tokenizer.image_id:
             raise record.error("the prompt, as it was cut, ends within an image.")
-        source = record.columns.get(self._config.reward_fn_key)
-        source = DEFAULT_SOURCE if source in (None, "") else str(source)
+        source = self._data_source(record)
         truth = self._ground_truth(record)
         extra_info = record.mapping("extra_info")
         prompt = Prompt(record, draft.content, np.array(ids, np.int32), source, truth, extra_info, images)
@@ -160,6 +159,11 @@ class Prompts(Rows[Prompt]):
         preflight.check_chat(record, draft.chat, Rendered(draft.text))
         if draft.chat.messages[-1]["role"] == "assistant":
             preflight.note(record, "the prompt ends with a turn of the assistant, so the model writes a second one.")
+
+    def _data_source(self, record: Record) -> str:
+        cell = record.columns.get(self._config.reward_fn_key)
+        name = "" if cell is None else str(cell).strip()
+        return name or DEFAULT_SOURCE
 
     def _ground_truth(self, record: Record) -> Any:
         key = self._config.answer_key
