@@ -113,7 +113,7 @@ def load_sft_config(settings: Mapping[str, Any]) -> SftConfig:
     if engine != "fsdp":
         raise InputError(f"engine={engine}: training always uses FSDP2; Megatron and others are not supported.")
     names = {key.lstrip("+"): key for key in given}
-    defaults = dict(DEFAULTS)
+    defaults: dict[str, Any] = dict(DEFAULTS)
     if "model.partial_pretrain" in names:
         defaults |= OLD_DEFAULTS
     if "data.multiturn.enable" in names:

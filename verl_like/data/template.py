@@ -109,10 +109,8 @@ class ChatTemplate:
     def _parts_of_a_call_shown(self, form: CallForm, given_nested: bool) -> int:
         function = {"name": "made_up_name", "arguments": {"made_up_key": "made_up_value"}}
         call = form.of({"id": CALL_ID} | ({"function": function} if given_nested else function))
-        chat = [QUESTION, {"role": "assistant", "content": ""}]
-        chat = [self._adapted(message) for message in chat]
-        chat[-1]["tool_calls"] = [call]
-        text = self._try_as_given(chat)
+        turn = self._adapted({"role": "assistant", "content": ""}) | {"tool_calls": [call]}
+        text = self._try_as_given([self._adapted(QUESTION), turn])
         misprinted = "{'made_up_key'" in text or '\\"made_up_key' in text  # as Python would, or encoded twice
         shows_arguments = "made_up_value" in text and not misprinted
         return sum(["made_up_name" in text, shows_arguments])
