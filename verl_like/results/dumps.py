@@ -35,7 +35,8 @@ def write(
 
     rows = [_row(step, sample, prompt_text(tuple(sample.prompt_ids.tolist())), tokenizer) for sample in samples]
     if batch is not None:
-        advantages = batch.sum_per_sample(batch.advantages) / batch.policy_lengths.clamp(min=1)
+        sums = batch.compute_per_sample(lambda part: part.sum_per_sample(part.advantages), "advantages")
+        advantages = sums / batch.policy_lengths.clamp(min=1)
         for row, group, advantage in zip(rows, batch.groups.tolist(), advantages.tolist(), strict=True):
             row |= {"group": group, "advantage": advantage}
     path = Path(folder).expanduser() / f"{step}.jsonl"
