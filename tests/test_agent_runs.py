@@ -61,6 +61,7 @@ def test_a_run_whose_environment_always_raises_shows_why_and_fails(pool, tmp_pat
     changes = {
         "A.model.path": str(tiny_caller()),
         "A.rollout.multi_turn.interaction_config_path": game_file(tmp_path, broken=True),
+        "A.rollout.n": 2,
         "data.max_response_length": 90,
         "trainer.total_training_steps": 1,
     }

@@ -96,6 +96,17 @@ def test_a_failure_of_the_environment_is_shown_once_and_its_episode_has_no_score
         assert part in shown
 
 
+def test_an_environment_that_has_never_answered_stops_the_run_and_a_flaky_one_does_not(tmp_path):
+    flaky = game(tmp_path)
+    for script in [["right"]] + [["raise"]] * 12:
+        assert len(list(flaky.episodes(script))) == 1
+    broken = game(tmp_path)
+    for _ in range(9):
+        list(broken.episodes(["raise"]))
+    with pytest.raises(RunError, match=r"(?s)Every call of interaction_game's generate_response.*no such move"):
+        list(broken.episodes(["raise"]))
+
+
 @pytest.mark.parametrize("shared_loop", [False, True])
 def test_a_tools_exception_is_shown_and_its_episode_is_scored(tmp_path, messages, shared_loop):
     stage = Stage(tmp_path, own={"shared_loop": shared_loop})

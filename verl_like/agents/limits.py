@@ -18,6 +18,8 @@ from verl_like.config.agents import MultiTurnConfig
 from verl_like.errors import InputError, RunError, excerpt, summary, users_traceback
 
 Work = Callable[[], Coroutine[Any, Any, Any]]
+FIRST_FAILURES = 10
+FIRST_FAILURES_DIVISOR = 20  # so that a high `max_consecutive_failures` also gives more patience at the start
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,14 @@ class CallLimits:
         self._cap = SharedCap(store, name, int(size), patience=2 * self._timeout, holder=holder)
         self._shared_loop = bool(tool_config.get("shared_loop"))
         self._failures_in_a_row = 0
+        self._has_answered = False
         self.pending = 0  # calls that run, or wait for a place
+
+    @property
+    def never_works(self) -> bool:
+        """Whether its first calls have all failed, and none is under way that could still succeed."""
+        enough = max(FIRST_FAILURES, self._most_failures // FIRST_FAILURES_DIVISOR)
+        return not self._has_answered and not self.pending and self._failures_in_a_row >= enough
 
     async def run(self, work: Work) -> CallResult:
         self.pending += 1
@@ -74,6 +83,7 @@ class CallLimits:
             call = Call(self._name, "error", seconds, detail=users_traceback(error))
             return self._failed(call, f"{type(error).__name__}: {error}")
         self._failures_in_a_row = 0
+        self._has_answered = True
         return CallResult(Call(self._name, "ok", time.monotonic() - start), returned)
 
     def _failed(self, call: Call, problem: str) -> CallResult:

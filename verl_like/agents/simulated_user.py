@@ -8,6 +8,7 @@ from verl_like.agents.agent_data import AgentData
 from verl_like.agents.limits import CallResult
 from verl_like.agents.session import Session
 from verl_like.agents.tools import resolved
+from verl_like.errors import RunError
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,15 @@ class SimulatedUser:
             await self._call("finalize_interaction", self._finalize)
 
     async def _call(self, method: str, work: Callable[[], Any]) -> CallResult:
-        result = await self._session.toolbox.limits[method, self._name].run(work)
+        limits = self._session.toolbox.limits[method, self._name]
+        result = await limits.run(work)
         call = replace(result.call, of_interaction=True)
         if method == "generate_response" or call.result != "ok":
             self._session.calls.append(call)
         if method != "finalize_interaction" and call.result in ("error", "timeout"):
             self._session.broken_by = call
+            if limits.never_works:  # the run would go on with only the episodes that never get this far
+                raise RunError(f"Every call of {call.name}'s {method} has failed so far, the last with:\n{call.detail}")
         return result
 
     async def _start(self) -> Any:

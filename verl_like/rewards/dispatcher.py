@@ -81,6 +81,7 @@ class Dispatcher:
         self._processes: dict[ScoringProcess, _Load] = {}
         self._waiting: deque[_Ticket] = deque()
         self._suspects: deque[_Ticket] = deque()  # they wait for a process of their own
+        self._process_count = 1  # until the function's style is known
         self._job_numbers = itertools.count()
         self._start_process()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -110,10 +111,13 @@ class Dispatcher:
             self._refusal = self._refusal or Outcome(failure="fatal", detail=reason)
 
     def _run(self) -> None:
+        next_check = 0.0
         try:
             while self._refusal is None:
                 self._handle_inbox(CHECK_SECONDS)
-                self._check_processes()
+                if time.monotonic() > next_check:
+                    self._check_processes()
+                    next_check = time.monotonic() + CHECK_SECONDS
                 self._assign()
         except Exception as error:  # no future may stay open
             self._refuse(str(error) if isinstance(error, InputError) else summary(error))
@@ -144,12 +148,7 @@ class Dispatcher:
         self._processes[ScoringProcess(self._config, self._environment, deliver)] = _Load()
 
     def _start_missing_processes(self) -> None:
-        if self._loaded.result().style in BATCHED:
-            wanted = 1
-        else:
-            half_the_cores = max(1, (os.cpu_count() or 1) // 2)
-            wanted = self._config.num_workers or min(MOST_DEFAULT_PROCESSES, half_the_cores)
-        while len(self._processes) < wanted:
+        while len(self._processes) < self._process_count:
             self._start_process()
 
     def _receive(self, process: ScoringProcess, message: Message) -> None:
@@ -162,6 +161,7 @@ class Dispatcher:
             load.ready = True
             if not self._loaded.done():
                 self._loaded.set_result(message)
+                self._process_count = _process_count(self._config, message)
                 self._start_missing_processes()
         elif isinstance(message, InputError):
             raise message
@@ -228,3 +228,10 @@ class Dispatcher:
         job = Job(next(self._job_numbers), attempts, ticket.trainer_state)
         self._processes[process].tickets[job.number] = ticket
         process.send(job)
+
+
+def _process_count(config: RewardConfig, needs: Needs) -> int:
+    if needs.style in BATCHED:
+        return 1
+    half_the_cores = max(1, (os.cpu_count() or 1) // 2)
+    return config.num_workers or min(MOST_DEFAULT_PROCESSES, half_the_cores)
