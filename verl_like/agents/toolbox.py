@@ -8,7 +8,7 @@ from verl_like.agents.interactions import load_interactions
 from verl_like.agents.limits import CallLimits
 from verl_like.agents.tools import BaseTool, load_tools
 from verl_like.config import Config
-from verl_like.data.tokenizer import MARK, Tokenizer
+from verl_like.data.tokenizer import Tokenizer
 
 INTERACTION_METHODS = ("start_interaction", "generate_response", "finalize_interaction")
 
@@ -55,10 +55,5 @@ class Toolbox:
 
     def terminator_before(self, role: str) -> list[int]:
         """The ids with which the template ends a turn of the model when a message of this role follows."""
-        chat = [
-            {"role": "user", "content": "?"},
-            {"role": "assistant", "content": MARK},
-            {"role": role, "content": "?"},
-        ]
-        _, _, after_turn = self.tokenizer.render(chat).partition(MARK)
-        return self.tokenizer.encode([self.tokenizer.terminator(after_turn)], [True])[0]
+        terminator = self.tokenizer.terminators.of(False, role)
+        return self.tokenizer.encode([terminator], [True])[0]
