@@ -178,5 +178,5 @@ def test_a_download_on_a_rank_shows_progress_while_bytes_arrive(pool, tmp_path):
             ReferenceWorker(rank, ModelSource("org/slow"), ModelPlan(), VOCABULARY, 1.0)
         return ticks[0]
 
-    folder = str(tiny())
+    folder = tiny()
     assert inside(pool(1), load_from_a_slow_hub)[0] >= 2
