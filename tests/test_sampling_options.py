@@ -1,5 +1,6 @@
 """Every sampling parameter is obeyed or refused. tests/test_rollout.py has the same for vLLM's engine."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,12 @@ import transformers
 from support import engines
 from support.engines import generate, make_requests, native_engine, plainly_stopped, tokens_of
 from support.models import VOCABULARY, new_folder, tiny
+from support.runs import read_rows, toy_settings, train
+from support.workers import inside
 from verl_like.batch import Batch
+from verl_like.config import load_config
+from verl_like.config.load import fields, load_part
+from verl_like.config.verl_keys import PPO
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import InputError
 from verl_like.models.plain import plain_model, plain_outputs
@@ -19,6 +25,7 @@ from verl_like.models.source import ModelSource
 from verl_like.rollout.engine import Request, Sampling
 from verl_like.rollout.repeats import repeated_tokens
 from verl_like.rollout.stop_strings import StopStrings
+from verl_like.trainer.ppo_job import PpoJob
 
 
 def test_own_stops_cut_a_round_of_several_steps():
@@ -106,3 +113,76 @@ def test_an_agent_loops_parameters_replace_the_runs():
 def test_an_agent_loops_parameter_that_cannot_be_obeyed_is_named(given):
     with pytest.raises(InputError, match=f"sampling_params has {next(iter(given))}="):
         Sampling().with_parameters(given)
+
+
+def rollout_of(**given):
+    return load_part({f"+actor_rollout_ref.rollout.{name}": value for name, value in given.items()}).rollout
+
+
+def test_validation_and_the_greedy_baseline_end_where_training_does():
+    rollout = rollout_of(stop="</a>", stop_token_ids=9, min_p=0.1, repetition_penalty=1.2)
+    greedy = Sampling(0.0, repetition_penalty=1.2, stop=("</a>",), stop_token_ids=(9,))
+    assert Sampling.of(rollout) == replace(greedy, temperature=1.0, min_p=0.1)
+    assert Sampling.of(rollout.greedy) == greedy
+    assert Sampling.of(rollout.val_kwargs) == greedy
+    own = rollout_of(stop="</a>", repetition_penalty=1.2, val_kwargs={"stop": [], "repetition_penalty": 1})
+    assert Sampling.of(own.val_kwargs) == Sampling(0.0)
+
+
+@pytest.mark.parametrize("section", ["", "val_kwargs."])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("stop", ["a", ""]),
+        ("stop_token_ids", ["</s>"]),
+        ("min_p", 1.5),
+        ("repetition_penalty", 0.9),
+        ("presence_penalty", 1.5),
+        ("min_tokens", 4),
+        ("logit_bias", {"5": -100}),
+        ("bad_words", ["Wait"]),
+        ("max_tokens", 100),
+        ("include_stop_str_in_output", False),
+    ],
+)
+def test_what_cannot_be_obeyed_is_refused_by_name(section, name, value):
+    with pytest.raises(InputError, match=f"rollout.{section}{name}[.=]"):
+        rollout_of(**{section + name: value})
+
+
+def test_a_stop_id_that_the_tokenizer_lacks_is_refused(tmp_path):
+    settings = toy_settings(tmp_path, {"A.rollout.val_kwargs.stop_token_ids": [5, VOCABULARY]})
+    with pytest.raises(InputError, match=f"val_kwargs.stop_token_ids has {VOCABULARY}, but"):
+        PpoJob(load_config(settings))
+
+
+def test_no_sampling_parameter_of_vllm_passes_for_the_users_own_key(pool):
+    def parameters(rank):
+        from vllm import SamplingParams
+
+        return [name for name in SamplingParams.__struct_fields__ if not name.startswith("_")]
+
+    names, _ = inside(pool(2, vllm=1), parameters)
+    keys = [f"actor_rollout_ref.rollout.{section}{name}" for name in names for section in ("", "val_kwargs.")]
+    assert "presence_penalty" in names
+    assert [key for key in keys if key not in fields() and not PPO.rule_for(key)] == []
+
+
+def test_a_run_ends_its_responses_at_the_stops_and_corrects_for_the_penalty(pool, tmp_path):
+    letters = list("abcdefghijklmnopqrstuvwxyz")
+    changes = {
+        "A.rollout": {"stop": letters, "repetition_penalty": 3.0, "temperature": 0.5, "max_log_prob_gap": 1e-3},
+        "A.rollout.val_kwargs.do_sample": True,
+        "data.max_response_length": 40,
+        "trainer": {"val_before_train": True, "total_training_steps": 1},
+        "trainer.rollout_data_dir": str(tmp_path / "train"),
+        "trainer.validation_data_dir": str(tmp_path / "val"),
+    }
+    steps = train(pool(2), toy_settings(tmp_path, changes))
+    for dump in ("train/1.jsonl", "val/0.jsonl"):
+        outputs = [row["output"] for row in read_rows(tmp_path / dump)]
+        assert any(output[-1:] in letters for output in outputs)
+        assert not any(re.search("[a-z].", re.sub("(to|da|day|today)$", "", output), re.DOTALL) for output in outputs)
+    assert steps[1]["training/rollout_alarm"] == 0
+    assert steps[1]["training/rollout_log_probs_diff_mean"] > 0.01
+    assert steps[1]["rollout_corr/rollout_is_mean"] != 1
