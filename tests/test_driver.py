@@ -1,6 +1,8 @@
 """The driver's share of a step: deferred columns and slices, against whole tensors and plain formulas."""
 
 import pickle
+import re
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 
 from support.batches import random_batch
 from support.local_steps import GROUPS, local_step, log_probs_of, random_samples
-from support.runs import ROOT
+from support.runs import ROOT, Command
 from verl_like import batch as batch_module
 from verl_like.algorithms.advantages import ESTIMATORS
 from verl_like.algorithms.moments import Moments
@@ -17,7 +19,7 @@ from verl_like.batch import Batch
 from verl_like.deferred import PerResponse, Rows
 from verl_like.rollout.messages import VersionSpan
 from verl_like.sampling.batches import batch_of, deferred_batch_of, fresh_tokens
-from verl_like.trainer import experience
+from verl_like.trainer import experience, passes
 
 EXAMPLE = ROOT / "examples/custom_algorithm.py"
 CORRECTION = "algorithm.rollout_correction."
@@ -62,6 +64,7 @@ def test_a_step_in_slices_sends_and_reports_what_a_step_on_whole_tensors_does(ca
         patch.setattr(experience, "deferred_batch_of", batch_of)
         expected_metrics, expected = local_step(samples, changes)
     monkeypatch.setattr(batch_module, "SLICE_TOKENS", 40)
+    monkeypatch.setattr(passes, "CALL_TOKENS", 10)
     metrics, sent = local_step(samples, changes)
 
     assert sum(map(len, sent)) >= GROUPS - 1  # the group whose scores tie may be skipped
@@ -121,6 +124,15 @@ def test_selecting_equals_indexing_each_token(chosen):
     deferred = replace(batch.without(*expected), deferred={name: batch.rows(name) for name in expected})
     for selected in (batch.select(chosen), deferred.select(chosen).joined()):
         torch.testing.assert_close(dict(selected.tokens.items()), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("min_tokens", "min_groups", "ids"),
+    [(1, 1, [[0, 1], [2], [3, 4], [5]]), (5, 1, [[0, 1, 2], [3, 4, 5]]), (1, 3, [[0, 1, 2, 3, 4], [5]])],
+)
+def test_parts_are_whole_groups_that_reach_both_minima(min_tokens, min_groups, ids):
+    batch = Batch.from_lists([[1]] * 4, [0, 0, 1, 2, 2, 3], [[7, 7]] * 6)
+    assert [part.ids.tolist() for part in batch.parts(min_tokens, min_groups)] == ids
 
 
 @pytest.mark.parametrize("sizes", [[50], [1, 0, 1], [7, 1, 0, 300, 20]])
@@ -213,3 +225,13 @@ def test_a_repetition_penalty_excuses_only_repeated_tokens():
     assert not alarm(repeated=True, penalty=1.2)
     assert alarm(repeated=True, penalty=1.0)
     assert alarm(repeated=False, penalty=1.2)
+
+
+@pytest.mark.slow
+def test_a_large_step_stays_within_the_drivers_memory(tmp_path):
+    command = [sys.executable, ROOT / "scripts/benchmark_driver.py", "grpo", "--steps", "1"]
+    with Command(tmp_path, command, {"PYTHONPATH": str(ROOT), "RAY_ADDRESS": "local"}) as benchmark:
+        assert benchmark.status() == 0, benchmark.output
+    imports = float(re.search(r"take ([\d.]+) GB", benchmark.output)[1])
+    peak = float(re.search(r"^\| grpo \| 8192 \| 4000 \| [\d.]+ \| ([\d.]+) ", benchmark.output, re.MULTILINE)[1])
+    assert peak - imports < 0.8  # the imports depend on the build of torch

@@ -276,17 +276,23 @@ class Batch:
         """[T] as one view per response."""
         return Rows.views(per_token.detach().cpu().numpy(), self.offsets.tolist())
 
-    def slices(self, *columns: str) -> Iterator[Self]:
-        """Small, joined batches of whole groups that together are this one. They have only what `keep` would leave."""
-        kept = self.keep(columns)
+    def parts(self, min_tokens: int, min_groups: int = 1) -> Iterator[Self]:
+        """Batches of whole groups that together are this one. Each but the last ends as soon as it has both minima."""
         groups = self.groups.tolist()
         offsets = self.offsets.tolist()
         first = 0
         for end in range(1, len(groups)):
-            if groups[end] != groups[end - 1] and offsets[end] - offsets[first] >= SLICE_TOKENS:
-                yield kept.select(torch.arange(first, end)).joined()
+            starts_group = groups[end] != groups[end - 1]
+            is_enough = offsets[end] - offsets[first] >= min_tokens and groups[end] - groups[first] >= min_groups
+            if starts_group and is_enough:
+                yield self.select(torch.arange(first, end))
                 first = end
-        yield kept.select(torch.arange(first, len(groups))).joined()
+        yield self.select(torch.arange(first, len(groups)))
+
+    def slices(self, *columns: str) -> Iterator[Self]:
+        """Small, joined `parts`, with only what `keep` leaves of the columns."""
+        for part in self.keep(columns).parts(SLICE_TOKENS):
+            yield part.joined()
 
     def compute_per_sample(self, function: Callable[[Self], Tensor], *columns: str) -> Tensor:
         """[N]: what `function` gives for each of the `slices`."""

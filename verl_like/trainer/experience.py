@@ -21,6 +21,7 @@ from verl_like.sampling.batches import deferred_batch_of, fresh_tokens
 from verl_like.sampling.samples import Sample
 from verl_like.tracking.timings import Timings
 from verl_like.trainer.old_policy import OldPolicy
+from verl_like.trainer.passes import column_from
 from verl_like.trainer.roles import Roles
 
 log = logging.getLogger(__name__)
@@ -67,19 +68,18 @@ class Experience:
     def add_reference_log_probs(self) -> None:
         if not self._config.uses_reference:
             return
+        reference = self._roles.reference
+        forward = reference.log_probs if reference else self._roles.actor.base_log_probs
         with self._timed("ref"):
-            if self._roles.reference:
-                output = self._roles.reference.log_probs(self.batch)
-            else:
-                output = self._roles.actor.base_log_probs(self.batch)
-            self.batch = self.batch.with_tokens(ref_log_probs=self.batch.rows_of(output.tokens["log_probs"]))
+            log_probs = column_from(forward, "log_probs", self.batch, self._config)
+        self.batch = self.batch.with_tokens(ref_log_probs=log_probs)
 
     def add_values(self) -> None:
         if not self._roles.critic:
             return
         with self._timed("values"):
-            output = self._roles.critic.values(self.batch)
-            self.batch = self.batch.with_tokens(values=self.batch.rows_of(output.tokens["values"]))
+            values = column_from(self._roles.critic.values, "values", self.batch, self._config)
+        self.batch = self.batch.with_tokens(values=values)
 
     def add_rewards(self, progress: Progress) -> Progress:
         """The scores, less any KL penalty. Returns `progress` with the penalty's next coefficient."""

@@ -15,6 +15,7 @@ from verl_like.deferred import Rows
 from verl_like.dispatch import Output
 from verl_like.results.engine_check import compare_with_engine
 from verl_like.tracking.timings import Timings
+from verl_like.trainer.passes import parts_for_calls
 from verl_like.workers.actor import ActorWorker
 
 
@@ -25,6 +26,7 @@ class OldPolicy:
     """
 
     def __init__(self, config: Config, actor: ActorGroup, batch: Batch, fresh: Rows, timed: Timings) -> None:
+        self._config = config
         self._actor = actor
         self._batch = batch
         self._fresh = fresh
@@ -97,10 +99,12 @@ class OldPolicy:
 
     def _compute(self, wanted: Tensor) -> None:
         with self._timed("old_log_prob"):
-            missing = self._batch.keep(()).select(wanted & ~self._computed)
-            if len(missing):
-                output = self._actor.call_split(ActorWorker.log_probs, missing, columns=self._wanted_columns)
-                self.learn_from(missing, output)
+            missing = self._batch.select(wanted & ~self._computed)
+            if not len(missing):
+                return
+            for part in parts_for_calls(missing, self._config):
+                output = self._actor.call_split(ActorWorker.log_probs, part, columns=self._wanted_columns)
+                self.learn_from(part, output)
 
 
 def _engine_log_probs(batch: Batch) -> Rows:
