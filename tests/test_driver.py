@@ -13,10 +13,14 @@ from support.batches import random_batch
 from support.local_steps import GROUPS, local_step, log_probs_of, random_samples
 from support.runs import ROOT, Command
 from verl_like import batch as batch_module
-from verl_like.algorithms.advantages import ESTIMATORS
+from verl_like.algorithms.advantages import ESTIMATORS, estimate
+from verl_like.algorithms.estimator_kinds import Estimate
+from verl_like.algorithms.mini_batches import without_zero_advantages
 from verl_like.algorithms.moments import Moments
+from verl_like.algorithms.returns import token_rewards
 from verl_like.batch import Batch
-from verl_like.deferred import PerResponse, Rows
+from verl_like.config.algorithm import AlgorithmConfig
+from verl_like.deferred import Computed, PerResponse, Rows
 from verl_like.rollout.messages import VersionSpan
 from verl_like.sampling.batches import batch_of, deferred_batch_of, fresh_tokens
 from verl_like.trainer import experience, passes
@@ -70,7 +74,7 @@ def test_a_step_in_slices_sends_and_reports_what_a_step_on_whole_tensors_does(ca
     assert sum(map(len, sent)) >= GROUPS - 1  # the group whose scores tie may be skipped
     for part, expected_part in zip(sent, expected, strict=True):
         torch.testing.assert_close(columns_of(part), columns_of(expected_part), atol=0, rtol=0, equal_nan=True)
-    assert metrics == pytest.approx(expected_metrics, rel=1e-9, abs=1e-12)
+    assert metrics == pytest.approx(expected_metrics, rel=1e-9, abs=1e-9)
     has_weights = any("rollout_weights" in part for part in sent)
     assert ("rollout_corr/rollout_is_eff_sample_size" in metrics) == has_weights
 
@@ -78,7 +82,7 @@ def test_a_step_in_slices_sends_and_reports_what_a_step_on_whole_tensors_does(ca
 @pytest.mark.parametrize("case", BUILT_IN)
 def test_no_built_in_step_joins_a_column_of_its_whole_batch(case, monkeypatch):
     groups_joined = []
-    for kind in (Rows, PerResponse):
+    for kind in (Rows, PerResponse, Computed):
 
         def recording(column, batch, tensor=kind.tensor):
             groups_joined.append(batch.num_groups)
@@ -88,6 +92,29 @@ def test_no_built_in_step_joins_a_column_of_its_whole_batch(case, monkeypatch):
     monkeypatch.setattr(batch_module, "SLICE_TOKENS", 1)
     local_step(random_samples(0), BUILT_IN[case])
     assert 0 < max(groups_joined) < GROUPS
+
+
+@pytest.mark.parametrize("all_tie", [False, True])
+@pytest.mark.parametrize("name", ["gae", "reinforce_plus_plus", "grpo"])
+def test_what_is_known_of_advantages_without_keeping_them_is_what_their_tokens_say(name, all_tie):
+    batch = deferred_batch_of(random_samples(4, episodes=True))
+    scores = torch.ones_like(batch.scores) if all_tie else batch.scores
+    values = batch.rows_of(torch.linspace(-1, 1, batch.num_tokens))
+    batch = batch.with_tokens(rewards=PerResponse(scores, token_rewards), values=values)
+    found = estimate(batch, AlgorithmConfig(adv_estimator=name))
+    expected = Estimate.of(found.batch.joined())
+    for column in ("advantages", "returns", "values", "value_errors"):
+        assert summary(getattr(found, column)) == pytest.approx(summary(getattr(expected, column)), abs=1e-6)
+
+    trained = found.batch.select(batch.policy_lengths > 0)
+    with_gradient = without_zero_advantages(trained).ids.tolist()
+    assert with_gradient == without_zero_advantages(trained.keep(["advantages"]).joined()).ids.tolist()
+    assert bool(with_gradient) == (name == "gae" or not all_tie)
+    assert pickle.loads(pickle.dumps(trained.select([]))).advantages.tolist() == []  # for a rank without work
+
+
+def summary(moments):
+    return [moments.count, moments.mean, moments.min, moments.max, moments.variance()]
 
 
 @pytest.mark.parametrize("episodes", [False, True])

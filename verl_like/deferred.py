@@ -3,7 +3,7 @@
 A step's batch may have tens of millions of tokens. In these forms, selecting some of its responses copies no token.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -64,7 +64,24 @@ class PerResponse:
         return self
 
 
-Deferred = Rows | PerResponse
+@dataclass(frozen=True, eq=False)
+class Computed:
+    """A function of other columns that looks at one response at a time. So a rank can compute its own part."""
+
+    function: Callable[[Any], Tensor]  # a joined batch with the `inputs`, to [T]
+    inputs: Mapping[str, "Deferred"]
+
+    def select(self, samples: Tensor) -> "Computed":
+        return Computed(self.function, {name: column.select(samples) for name, column in self.inputs.items()})
+
+    def tensor(self, batch: Any) -> Tensor:
+        return self.function(batch.keep(()).with_tokens(**self.inputs).joined())
+
+    def for_sending(self) -> "Computed":
+        return Computed(self.function, {name: column.for_sending() for name, column in self.inputs.items()})
+
+
+Deferred = Rows | PerResponse | Computed
 
 
 class RowWriter:

@@ -1,33 +1,38 @@
 """Advantage estimators. Each turns a batch with token `rewards` into advantages and returns.
 
-The table at the end says which of them are whitened afterwards.
+The table at the end gives each its kind, which says how it is run and whether its advantages are then whitened.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from verl_like.algorithms.moments import Moments
-from verl_like.algorithms.returns import (
-    GroupStatistics,
-    Whitening,
-    discounted_sums,
-    on_trained_tokens,
-    token_rewards,
-    whiten,
+from verl_like.algorithms.estimator_kinds import (
+    AlongEachResponse,
+    Estimate,
+    Estimator,
+    OfWholeResponses,
+    UsersEstimator,
+    WithinEachGroup,
 )
+from verl_like.algorithms.returns import GroupStatistics, discounted_sums, on_trained_tokens, token_rewards, whiten
 from verl_like.batch import Batch
 from verl_like.config.algorithm import AlgorithmConfig
-from verl_like.deferred import PerResponse, Rows, RowWriter
+from verl_like.deferred import Rows
 from verl_like.errors import RunError
 from verl_like.user_code import load_named
 
 # Users' estimators import `GroupStatistics`, `discounted_sums` and `whiten` from here.
-__all__ = ["GroupStatistics", "discounted_sums", "estimator_of", "token_rewards", "whiten", "with_advantages"]
+__all__ = [
+    "GroupStatistics",
+    "discounted_sums",
+    "estimate",
+    "estimator_of",
+    "token_rewards",
+    "whiten",
+    "with_advantages",
+]
 
 # Estimators that give one advantage for each response, [N].
 
@@ -94,7 +99,7 @@ def gdpo(batch: Batch, config: AlgorithmConfig) -> Tensor:
 
 
 def gae(batch: Batch, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
-    """Generalised advantage estimation (Schulman et al., 2015)."""
+    """Generalised advantage estimation (Schulman et al., 2015), before whitening."""
     values = batch.trained(batch.values).double()
     next_values = values.roll(-1)
     last_steps = batch.policy_lengths.cumsum(0)[batch.policy_lengths > 0] - 1
@@ -105,7 +110,7 @@ def gae(batch: Batch, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
 
 
 def reinforce_plus_plus(batch: Batch, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
-    """The reward-to-go (Hu, 2025)."""
+    """The reward-to-go (Hu, 2025), before whitening."""
     returns = discounted_sums(batch, batch.rewards, config.gamma)
     return returns, returns
 
@@ -146,101 +151,40 @@ def _running_sums(batch: Batch, per_token: Tensor) -> Tensor:
     return batch.spread(batch.sum_per_sample(per_token)) - discounted_sums(batch, per_token, 1.0) + per_token
 
 
-@dataclass(frozen=True)
-class ResponseEstimator:
-    """The advantages also stand in for the returns."""
-
-    function: Callable[[Batch, AlgorithmConfig], Tensor]
-    whitened: bool = False
-
-    def add_to(self, batch: Batch, config: AlgorithmConfig) -> Batch:
-        advantages = self.function(batch, config)
-        if self.whitened:  # over the tokens, so a long response counts for more
-            parts = batch.with_samples(unwhitened=advantages).slices("unwhitened")
-            moments = Moments(part.samples["unwhitened"].repeat_interleave(part.policy_lengths) for part in parts)
-            advantages = Whitening(moments)(advantages)
-        column = PerResponse(advantages.float(), Batch.spread)
-        return batch.with_tokens(advantages=column, returns=column)
-
-
-@dataclass(frozen=True)
-class TokenEstimator:
-    """It works on a few groups at a time, and is given only the `columns` that it reads."""
-
-    function: Callable[[Batch, AlgorithmConfig], tuple[Tensor, Tensor]]
-    columns: tuple[str, ...]
-    whitened: bool = False
-
-    def add_to(self, batch: Batch, config: AlgorithmConfig) -> Batch:
-        all_advantages = RowWriter(batch.offsets, np.float64 if self.whitened else np.float32)
-        all_returns = RowWriter(batch.offsets)
-        moments = Moments()
-        for part in batch.slices(*self.columns):
-            advantages, returns = self.function(part, config)
-            all_advantages.append(part.masked(advantages))
-            all_returns.append(returns)
-            if self.whitened:
-                moments.add(part.trained(advantages))
-        batch = batch.with_tokens(advantages=all_advantages.rows(), returns=all_returns.rows())
-        return _with_whitened_advantages(batch, Whitening(moments)) if self.whitened else batch
-
-
-def _with_whitened_advantages(batch: Batch, whitening: Whitening) -> Batch:
-    whitened = RowWriter(batch.offsets)
-    for part in batch.slices("advantages"):
-        whitened.append(part.masked(whitening(part.advantages)))
-    return batch.with_tokens(advantages=whitened.rows())
-
-
-@dataclass(frozen=True)
-class UsersEstimator:
-    """It sees the whole step, with every column. Where it gives no returns, the advantages stand in for them."""
-
-    function: Callable[[Batch, AlgorithmConfig], Tensor | tuple[Tensor, Tensor]]
-
-    def add_to(self, batch: Batch, config: AlgorithmConfig) -> Batch:
-        whole = batch.joined()
-        result = self.function(whole, config)
-        advantages, returns = result if isinstance(result, tuple) else (result, result)
-        if any(getattr(column, "shape", None) != (batch.num_tokens,) for column in (advantages, returns)):
-            raise RunError(
-                f"algorithm.adv_estimator={config.adv_estimator} must give one value per token; see batch.spread."
-            )
-        return batch.with_tokens(
-            advantages=batch.rows_of(whole.masked(advantages).float()), returns=batch.rows_of(returns.float())
-        )
-
-
 _BASELINE_COLUMNS = ("rewards", "old_log_probs", "sum_pi_squared", "rollout_weights")
-ESTIMATORS: dict[str, ResponseEstimator | TokenEstimator] = {
-    "gae": TokenEstimator(gae, ("rewards", "values"), whitened=True),
-    "grpo": ResponseEstimator(grpo),
-    "grpo_vectorized": ResponseEstimator(grpo),
-    "grpo_passk": ResponseEstimator(grpo_passk),
-    "rloo": ResponseEstimator(rloo),
-    "rloo_vectorized": ResponseEstimator(rloo_vectorized),
-    "reinforce_plus_plus": TokenEstimator(reinforce_plus_plus, ("rewards",), whitened=True),
-    "reinforce_plus_plus_baseline": ResponseEstimator(reinforce_plus_plus_baseline, whitened=True),
-    "remax": TokenEstimator(remax, ("rewards", "greedy_scores")),
-    "opo": ResponseEstimator(opo),
-    "gpg": ResponseEstimator(gpg),
-    "gdpo": ResponseEstimator(gdpo, whitened=True),
-    "optimal_token_baseline": TokenEstimator(optimal_token_baseline, _BASELINE_COLUMNS),
-    "tir_optimal_token_baseline": TokenEstimator(
+ESTIMATORS: dict[str, Estimator] = {
+    "gae": AlongEachResponse(gae, ("rewards", "values")),
+    "grpo": OfWholeResponses(grpo),
+    "grpo_vectorized": OfWholeResponses(grpo),
+    "grpo_passk": OfWholeResponses(grpo_passk),
+    "rloo": OfWholeResponses(rloo),
+    "rloo_vectorized": OfWholeResponses(rloo_vectorized),
+    "reinforce_plus_plus": AlongEachResponse(reinforce_plus_plus, ("rewards",)),
+    "reinforce_plus_plus_baseline": OfWholeResponses(reinforce_plus_plus_baseline, whitened=True),
+    "remax": WithinEachGroup(remax, ("rewards", "greedy_scores")),
+    "opo": OfWholeResponses(opo),
+    "gpg": OfWholeResponses(gpg),
+    "gdpo": OfWholeResponses(gdpo, whitened=True),
+    "optimal_token_baseline": WithinEachGroup(optimal_token_baseline, _BASELINE_COLUMNS),
+    "tir_optimal_token_baseline": WithinEachGroup(
         partial(optimal_token_baseline, by_policy_token=True), _BASELINE_COLUMNS
     ),
 }
 
 
-def estimator_of(config: AlgorithmConfig) -> ResponseEstimator | TokenEstimator | UsersEstimator:
+def estimator_of(config: AlgorithmConfig) -> Estimator:
     if config.adv_estimator in ESTIMATORS:
         return ESTIMATORS[config.adv_estimator]
     return UsersEstimator(load_named(config.adv_estimator, "algorithm.adv_estimator"))
 
 
-def with_advantages(batch: Batch, config: AlgorithmConfig) -> Batch:
-    """With the columns `advantages` and `returns`."""
+def estimate(batch: Batch, config: AlgorithmConfig) -> Estimate:
     if not batch.policy_lengths.any():
         zeros = Rows.filled(batch.lengths.tolist(), 0.0)
-        return batch.with_tokens(advantages=zeros, returns=zeros)
-    return estimator_of(config).add_to(batch, config)
+        return Estimate.of(batch.with_tokens(advantages=zeros, returns=zeros))
+    return estimator_of(config).estimate(batch, config)
+
+
+def with_advantages(batch: Batch, config: AlgorithmConfig) -> Batch:
+    """With the columns `advantages` and `returns`."""
+    return estimate(batch, config).batch

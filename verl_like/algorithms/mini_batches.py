@@ -71,5 +71,7 @@ def resampled(batch: Batch, config: PfPpoConfig, seed: tuple[int, ...]) -> Batch
 
 def without_zero_advantages(mini_batch: Batch) -> Batch:
     """Drop the responses that have no gradient. The others keep their weights, and so the denominators."""
+    if "has_advantage" in mini_batch:
+        return mini_batch.select(mini_batch.samples["has_advantage"])
     sizes = mini_batch.compute_per_sample(lambda part: part.sum_per_sample(part.advantages.abs()), "advantages")
     return mini_batch.select(sizes != 0)

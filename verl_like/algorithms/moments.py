@@ -31,6 +31,14 @@ class Moments:
         low, high = numbers.aminmax()
         self._parts.append(_Part(len(numbers), float(numbers.mean()), variance, float(low), float(high)))
 
+    def rescaled(self, origin: float, scale: float) -> "Moments":
+        """Those of `(numbers - origin) * scale`. The scale must not be negative."""
+        result = Moments()
+        for part in self._parts:
+            mean, low, high = ((number - origin) * scale for number in (part.mean, part.min, part.max))
+            result._parts.append(_Part(part.size, mean, part.variance * scale * scale, low, high))
+        return result
+
     @property
     def count(self) -> int:
         return sum(part.size for part in self._parts)

@@ -10,6 +10,7 @@ from torch import Tensor
 from verl_like.algorithms.moments import Moments
 from verl_like.batch import Batch
 from verl_like.config.algorithm import AlgorithmConfig
+from verl_like.deferred import PerResponse
 
 
 def token_rewards(batch: Batch, scores: Tensor | None = None) -> Tensor:
@@ -30,24 +31,22 @@ def whiten(batch: Batch, per_token: Tensor) -> Tensor:
 
 
 class Whitening:
-    """Internal: shifts and scales advantages by the moments of a whole step's."""
+    """Internal: shifts and scales advantages by the moments of a whole step's. A lone token's becomes 0."""
 
     def __init__(self, moments: Moments) -> None:
-        self._has_variance = moments.count > 1
-        if self._has_variance:
-            self._mean = torch.tensor(moments.mean, dtype=torch.float64)
-            self._scale = torch.rsqrt(torch.tensor(moments.variance(), dtype=torch.float64) + 1e-8)
+        self.origin = moments.mean
+        self.scale = 0.0
+        if moments.count > 1:
+            self.scale = float(torch.rsqrt(torch.tensor(moments.variance(), dtype=torch.float64) + 1e-8))
 
     def __call__(self, advantages: Tensor) -> Tensor:
-        if not self._has_variance:
-            return torch.zeros_like(advantages)
-        return (advantages - self._mean) * self._scale
+        return (advantages - torch.tensor(self.origin, dtype=torch.float64)) * self.scale
 
 
 def discounted_sums(batch: Batch, per_token: Tensor, discount: float) -> Tensor:
     """[T]: the discounted sum from each trained token to its response's end. Other tokens are no time steps."""
     sums = batch.trained(per_token).detach().to(torch.float64, copy=True)
-    for response in _by_response(batch, sums):
+    for response in by_response(batch, sums):
         length = len(response)
         reach = 1
         while reach < length:  # each round doubles the span that a sum covers
@@ -56,8 +55,8 @@ def discounted_sums(batch: Batch, per_token: Tensor, discount: float) -> Tensor:
     return on_trained_tokens(batch, sums)
 
 
-def _by_response(batch: Batch, trained: Tensor) -> list[np.ndarray]:
-    """A view of each response's part of `trained`, which has one entry for each trained token."""
+def by_response(batch: Batch, trained: Tensor) -> list[np.ndarray]:
+    """Internal: a view of each response's part of `trained`, which has one entry for each trained token."""
     return np.split(trained.numpy(), batch.policy_lengths.cumsum(0)[:-1].numpy())
 
 
@@ -70,6 +69,9 @@ def on_trained_tokens(batch: Batch, trained: Tensor) -> Tensor:
 
 def total_rewards(batch: Batch) -> Tensor:
     """Internal: [N], the sum of each response's token rewards."""
+    rewards = batch.deferred.get("rewards")
+    if isinstance(rewards, PerResponse) and rewards.lay_out is token_rewards:
+        return torch.where(batch.policy_lengths > 0, rewards.values.float().double(), 0)
     return batch.compute_per_sample(lambda part: part.sum_per_sample(part.rewards.double()), "rewards")
 
 

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from verl_like.agents.episode import Call, Episode
+from verl_like.algorithms.estimator_kinds import Estimate
 from verl_like.algorithms.moments import Moments
+from verl_like.algorithms.returns import total_rewards
 from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.sampling.samples import Sample
@@ -20,8 +22,9 @@ PER_TOKEN = ("ref", "values", "adv", "update_critic", "update_actor")
 
 
 def of_step(config: Config, samples: Sequence[Sample], batch: Batch) -> dict[str, float]:
-    metrics = _statistics("critic/score", Moments([batch.scores[batch.policy_lengths > 0]]))
-    metrics |= _of_token_columns(batch)
+    counted = batch.policy_lengths > 0
+    metrics = _statistics("critic/score", Moments([batch.scores[counted]]))
+    metrics |= _statistics("critic/rewards", Moments([total_rewards(batch)[counted]]))
     metrics |= _of_lengths(config, samples, batch)
     if config.actor.use_kl_loss:
         metrics["actor/kl_coef"] = config.actor.kl_loss_coef
@@ -31,26 +34,13 @@ def of_step(config: Config, samples: Sequence[Sample], batch: Batch) -> dict[str
     return metrics
 
 
-def _of_token_columns(batch: Batch) -> dict[str, float]:
-    rewards = Moments()
-    advantages = Moments()
-    returns = Moments()
-    values = Moments()
-    value_errors = Moments()
-    for part in batch.slices("rewards", "advantages", "returns", "values"):
-        rewards.add(part.sum_per_sample(part.rewards)[part.policy_lengths > 0])
-        advantages.add(part.trained(part.advantages))
-        returns.add(part.trained(part.returns))
-        if "values" in part:
-            values.add(part.trained(part.values))
-            value_errors.add(part.trained(part.returns - part.values))
-
-    metrics = _statistics("critic/rewards", rewards)
-    metrics |= _statistics("critic/advantages", advantages)
-    metrics |= _statistics("critic/returns", returns)
-    if values.count > 1:
-        metrics |= _statistics("critic/values", values)
-        metrics["critic/vf_explained_var"] = 1 - value_errors.variance() / (returns.variance() + 1e-5)
+def of_estimate(estimate: Estimate) -> dict[str, float]:
+    metrics = _statistics("critic/advantages", estimate.advantages)
+    metrics |= _statistics("critic/returns", estimate.returns)
+    if estimate.values.count > 1:
+        unexplained = estimate.value_errors.variance() / (estimate.returns.variance() + 1e-5)
+        metrics |= _statistics("critic/values", estimate.values)
+        metrics["critic/vf_explained_var"] = 1 - unexplained
     return metrics
 
 

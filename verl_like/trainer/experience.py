@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from verl_like.algorithms.advantages import with_advantages
+from verl_like.algorithms.advantages import estimate
 from verl_like.algorithms.correction import corrected
 from verl_like.algorithms.kl import next_kl_coefficient, penalised_rewards
 from verl_like.algorithms.mini_batches import resampled
@@ -115,7 +115,9 @@ class Experience:
                 sum_pi_squared=self.old_policy.column("sum_pi_squared"),
             )
         with self._timed("adv"):
-            self.batch = with_advantages(self.batch, self._config.algorithm)
+            estimated = estimate(self.batch, self._config.algorithm)
+        self.batch = estimated.batch
+        self.metrics |= metrics.of_estimate(estimated)
 
     def to_train_on(self) -> Batch:
         algorithm = self._config.algorithm
