@@ -41,6 +41,8 @@ def compare_with_engine(batch: Batch, rollout: RolloutConfig) -> dict[str, float
 
 def _entries(per_token: Tensor, chosen: Tensor) -> Tensor:
     """`per_token[chosen]`. NumPy copies long runs several times as fast as torch, which builds an index."""
+    if chosen.numpy().all():
+        return per_token
     return torch.from_numpy(per_token.numpy()[chosen.numpy()])
 
 
