@@ -23,6 +23,17 @@ FILES = {
 PYTHONS_OWN = {"_exit", "_current_frames"}
 
 
+def own_names(tree):
+    """What a file defines itself is no library's."""
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            names.add(node.name)
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            names.add(node.attr)
+    return names
+
+
 def private_names(tree):
     names = []
     for node in ast.walk(tree):
@@ -33,7 +44,8 @@ def private_names(tree):
                 names += dotted.split(".")
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr", "hasattr"):
             names.append(str(getattr(node.args[1], "value", "")))
-    return {name for name in names if name.startswith("_") and not name.endswith("__")} - PYTHONS_OWN
+    private = {name for name in names if name.startswith("_") and not name.endswith("__")}
+    return private - PYTHONS_OWN - own_names(tree)
 
 
 def test_only_one_file_for_each_library_touches_private_names():
