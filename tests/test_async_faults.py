@@ -67,8 +67,13 @@ def test_a_lost_sender_is_noticed(channels):
         list(members[0].receive())
 
 
-def engines_of(command):
-    return [process for process in command.ranks() if "stream" in " ".join(process.cmdline())]
+def trainer_and_engines(command):
+    """The trainer's rank starts first."""
+    ranks = []
+    while len(ranks) != 3:
+        assert command.process.poll() is None, command.output
+        ranks = sorted(command.ranks(), key=lambda process: process.create_time())
+    return ranks[0], ranks[1:]
 
 
 @pytest.mark.slow
@@ -98,13 +103,11 @@ def test_ten_random_kills_lose_and_repeat_no_prompt(tmp_path):
         command.wait_until(lambda: command.output.count("\nstep:") >= seen + count)
 
     def kill_a_rank(command, victim):
-        command.wait_until(lambda: len(engines_of(command)) == 2)
-        engines = engines_of(command)
-        trainers = [process for process in command.ranks() if process not in engines]
+        trainer, engines = trainer_and_engines(command)
         time.sleep(draw.uniform(0, 1))
         message = "has rejoined" if victim == "engine" else "Restart "
         seen = command.output.count(message)
-        draw.choice(engines if victim == "engine" else trainers).kill()
+        (draw.choice(engines) if victim == "engine" else trainer).kill()
         command.wait_until(lambda: command.output.count(message) > seen)
 
     while True:
