@@ -9,8 +9,7 @@ from support.batches import FULL_LOSS, assert_equal, random_batch, whole
 from support.marks import slow_except
 from support.models import VOCABULARY, tiny
 from support.vision import loaded_prompts, mini_batch, tiny_vlm
-from support.workers import OpenActor, inside, start_actor
-from verl_like.controller import WorkerGroup
+from support.workers import AnyGroup, OpenActor, inside, start_actor
 from verl_like.models.lora import Lora
 from verl_like.models.source import ModelSource
 from verl_like.planning.plan import ModelPlan
@@ -50,7 +49,7 @@ def test_the_records_cover_an_update(pool, collectives):
 def gradients_on(ranks, source, batch, worker=OpenActor, **plan):
     with ranks.borrowed():
         plan = ModelPlan(shard_size=ranks.size, **plan)
-        actor = WorkerGroup(ranks, "actor", worker, source, plan, FULL_LOSS, VOCABULARY, 1.0)
+        actor = AnyGroup(ranks, "actor", worker, source, plan, FULL_LOSS, VOCABULARY, 1.0)
         actor.backward(batch)
         return actor.gradients()[0]
 

@@ -7,12 +7,11 @@ import transformers
 from support.batches import FULL_LOSS, actor_config, assert_equal, plain_update, random_batch, whole
 from support.marks import slow_except
 from support.models import FAMILIES, VOCABULARY, source, tiny
-from support.workers import inside, start_actor
+from support.workers import AnyGroup, inside, start_actor
 from verl_like.algorithms.losses import critic_loss
 from verl_like.algorithms.mini_batches import without_zero_advantages
 from verl_like.batch import Batch
 from verl_like.config.load import load_part
-from verl_like.controller import WorkerGroup
 from verl_like.models.plain import plain_model, plain_outputs
 from verl_like.models.source import ModelSource
 from verl_like.parallel.fsdp import gather
@@ -124,7 +123,7 @@ def test_dropout_is_off_and_layers_are_still_recomputed(pool):
 @pytest.mark.parametrize("sequence_parallel", [1, 2])
 def test_the_reference_gives_plain_log_probs(pool, sequence_parallel):
     plan, batch = ModelPlan(shard_size=2, sequence_parallel=sequence_parallel, inference=Limits(20)), random_batch()
-    reference = WorkerGroup(pool(2), "reference", ReferenceWorker, source("qwen3"), plan, VOCABULARY, 1.0)
+    reference = AnyGroup(pool(2), "reference", ReferenceWorker, source("qwen3"), plan, VOCABULARY, 1.0)
     expected = plain_outputs(plain_model(tiny("qwen3")), batch, VOCABULARY)["log_probs"]
     assert_equal(reference.log_probs(batch).tokens["log_probs"], expected.detach())
 
@@ -153,7 +152,7 @@ def test_the_critic_gives_plain_values_and_gradients(pool, tmp_path, ranks, sequ
 
     plan = ModelPlan(shard_size=ranks, sequence_parallel=sequence_parallel, training=Limits(24))
     ranks = pool(ranks)
-    critic = WorkerGroup(ranks, "critic", CriticWorker, ModelSource(str(tmp_path), values=True), plan, config)
+    critic = AnyGroup(ranks, "critic", CriticWorker, ModelSource(str(tmp_path), values=True), plan, config)
     assert_equal(critic.values(batch).tokens["values"], values.detach() * batch.mask)
     inside(ranks, keep_gradients)
     critic.update(batch, 0.0)

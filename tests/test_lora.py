@@ -12,10 +12,9 @@ from support.batches import FULL_LOSS, assert_equal, random_batch, whole
 from support.engines import generate, log_prob_gaps, make_requests
 from support.models import VOCABULARY, tiny
 from support.runs import column, saved_tensors, toy_settings, train
-from support.workers import OpenActor, inside, start_rollout
+from support.workers import AnyGroup, OpenActor, inside, start_rollout
 from verl_like.algorithms.losses import actor_loss
 from verl_like.commands import model_merger
-from verl_like.controller import WorkerGroup
 from verl_like.errors import InputError
 from verl_like.models.lora import Lora
 from verl_like.models.plain import plain_model, plain_outputs
@@ -40,7 +39,7 @@ def stored_adapter(family, folder):
 
 def adapted_actor(ranks, family, adapter, **plan):
     source = ModelSource(str(tiny(family)), lora=Lora(path=adapter))
-    return WorkerGroup(
+    return AnyGroup(
         ranks, "actor", OpenActor, source, ModelPlan(shard_size=ranks.size, **plan), FULL_LOSS, VOCABULARY, 1.0
     )
 
@@ -108,7 +107,7 @@ def test_a_small_adapter_survives_on_its_way_to_a_bfloat16_engine_and_export(poo
     source, base, changes = small_adapter(tmp_path)
     ranks = pool(2)
     plan = ModelPlan(dtype="bfloat16", shard_size=2)
-    WorkerGroup(ranks, "actor", OpenActor, source, plan, FULL_LOSS, VOCABULARY, 1.0)
+    AnyGroup(ranks, "actor", OpenActor, source, plan, FULL_LOSS, VOCABULARY, 1.0)
     first, second = inside(ranks, sent_to_the_engine)
     assert_equal(first, second, 0)
     assert surviving_share(first, base, changes) == pytest.approx(1, abs=0.1)

@@ -8,9 +8,8 @@ import torch
 
 from support.batches import FULL_LOSS, assert_equal, random_batch, whole
 from support.models import VOCABULARY, source, tiny
-from support.workers import inside, start_actor
+from support.workers import AnyGroup, inside, start_actor
 from verl_like.algorithms.losses import actor_loss
-from verl_like.controller import WorkerGroup
 from verl_like.errors import InputError
 from verl_like.models.heads import LanguageHead, LogitRule
 from verl_like.models.plain import plain_model, plain_outputs
@@ -64,7 +63,7 @@ def test_small_updates_survive_bfloat16_compute_and_rotary_tables_stay_float32(p
     ranks = pool(2)
     start_actor(ranks, tiny(), dtype="bfloat16")
     plan = ModelPlan("bfloat16", "bfloat16", shard_size=2)
-    WorkerGroup(ranks, "reference", ReferenceWorker, source(), plan, VOCABULARY, 1.0).log_probs(random_batch())
+    AnyGroup(ranks, "reference", ReferenceWorker, source(), plan, VOCABULARY, 1.0).log_probs(random_batch())
 
     def hundred_small_steps(rank):
         worker = rank.roles["actor"]

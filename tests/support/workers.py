@@ -1,5 +1,7 @@
 """Workers that let the tests reach inside a rank."""
 
+from functools import partial
+
 import torch
 
 from support.models import EOS, STOP, VOCABULARY
@@ -18,6 +20,14 @@ from verl_like.workers.probe import GradientProbe
 from verl_like.workers.rollout import RolloutWorker
 
 from support.batches import FULL_LOSS  # isort: skip
+
+
+class AnyGroup(WorkerGroup):
+    """Offers every `worker_method` of its worker class by name."""
+
+    def __getattr__(self, name):
+        method = getattr(self._class, name)
+        return partial(self.call_split if method.dispatch.split else self.call_all, method)
 
 
 class Inside(Worker):
@@ -68,7 +78,7 @@ class Rollout(EngineGroup):
 
 def start_actor(pool, folder, config=FULL_LOSS, temperature=1.0, **plan):
     plan = ModelPlan(**{"shard_size": pool.size} | plan)
-    return WorkerGroup(pool, "actor", OpenActor, ModelSource(str(folder)), plan, config, VOCABULARY, temperature)
+    return AnyGroup(pool, "actor", OpenActor, ModelSource(str(folder)), plan, config, VOCABULARY, temperature)
 
 
 def start_rollout(pool, **plan):
@@ -77,4 +87,4 @@ def start_rollout(pool, **plan):
 
 
 def inside(pool, function):
-    return WorkerGroup(pool, "inside", Inside).run(function)
+    return AnyGroup(pool, "inside", Inside).run(function)

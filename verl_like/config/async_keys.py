@@ -13,6 +13,8 @@ HYBRID_ENGINE = "actor_rollout_ref.hybrid_engine"
 SPELLINGS = {
     "rollout.nnodes": "A.rollout.nnodes",
     "rollout.n_gpus_per_node": "A.rollout.n_gpus_per_node",
+    "rollout.test_freq": "trainer.test_freq",
+    "rollout.total_epochs": "trainer.total_epochs",
 }
 
 TRANSLATIONS = {
@@ -33,6 +35,7 @@ WITHOUT_EFFECT = (
         "trainer.v1.separate_async.{parameter_sync_step,hybrid_rollout}",
         "the engines take new weights after each step, and the trainer's ranks never generate",
     ),
+    Rule("async_training.use_rollout_log_probs", "the engine's log-probs always correct for tokens of older weights"),
     Rule(
         "{async_training.{use_trainer_do_validate,checkpoint_engine},rollout.n,trainer.v1.sampler.sampler_kwargs}",
         "it concerns verl's inner workings",

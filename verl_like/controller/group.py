@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from verl_like.controller.pool import ResourcePool
@@ -23,12 +22,6 @@ class WorkerGroup:
         pool.join()
         references = [host.create.remote(role, worker_class, arguments) for host in pool.hosts]
         self._share_size: int = pool.gather(references, f"building the {role}", starts=True)[0]
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        method: Any = None if name.startswith("_") else getattr(self._class, name, None)
-        if not hasattr(method, "dispatch"):
-            raise AttributeError(f"{name} is not a worker_method")
-        return partial(self.call_split if method.dispatch.split else self.call_all, method)
 
     def call_split(
         self,

@@ -9,8 +9,6 @@ from verl_like.sampling.samples import Sample
 from verl_like.sampling.service import RolloutService
 from verl_like.tracking.timings import Timings
 
-VALIDATION = Purpose.VALIDATION
-
 
 @dataclass
 class Sampler:

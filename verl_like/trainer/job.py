@@ -13,7 +13,7 @@ from verl_like.models.source import ModelSource
 from verl_like.planning.plan import Hardware, ModelShape, Plan
 from verl_like.sampling.samples import Sample
 from verl_like.tracking.timings import Timings
-from verl_like.tracking.trackers import Tracker
+from verl_like.tracking.tracker import Tracker
 
 __all__ = ["Job", "Progress", "Trainer"]  # users' steps import `Progress` from here
 

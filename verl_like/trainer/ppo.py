@@ -23,7 +23,7 @@ from verl_like.sampling.samples import Sample, groups_of
 from verl_like.sampling.staleness import StalenessBound
 from verl_like.sampling.sync_batches import SyncBatches
 from verl_like.tracking.timings import Timings
-from verl_like.tracking.trackers import Tracker
+from verl_like.tracking.tracker import Tracker
 from verl_like.trainer.actor_updates import ActorUpdates
 from verl_like.trainer.experience import Experience
 from verl_like.trainer.roles import Roles
