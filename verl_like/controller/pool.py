@@ -52,6 +52,8 @@ class ResourcePool:
         self.cleanups = ExitStack()  # they run before the roles go
         self._environment = dict(environment or {})
         self._resource_timeout = resource_timeout
+        self._store_address: tuple[str, int] | None = None  # once the ranks have joined
+        self._told_to_stop = False
         may_grow = not ray_private.is_embedded()
         self._group = placement.reserve(self.device, nodes, self.ranks_per_node, resource_timeout, may_grow)
         self._start_ranks()
@@ -157,8 +159,7 @@ class ResourcePool:
 
     def _start_ranks(self) -> None:
         self.hosts = [self._new_host(rank) for rank in range(self.size)]
-        self._store_address: tuple[str, int] | None = None
-        self._told_to_stop = False
+        self._store_address = None
 
     def _new_host(self, rank: int) -> Any:
         on_gpu = self.device == "cuda"

@@ -67,6 +67,7 @@ class AsyncBatches:
 
         groups = [entry.group for entry in self._last_batch]
         metrics = self._filter.end_batch() | staleness_metrics(groups, step) | self._idle_shares(waiting_since)
+        assert self._cursor is not None
         oldest = next(iter(self._in_flight.values()), None)
         return TrainingGroups(groups, oldest.position if oldest else self._cursor, metrics)
 

@@ -29,7 +29,7 @@ class Balancer:
         costs = [len(piece[0].prompt_ids) + sum(request.max_tokens for request in piece) for piece in pieces]
         loads = [(self._load(engine) * requests[0].max_tokens, engine) for engine in engines]
         heapq.heapify(loads)
-        dealt = defaultdict(list)
+        dealt: dict[int, list[Request]] = defaultdict(list)
         for index in sorted(range(len(pieces)), key=lambda index: -costs[index]):
             load, engine = loads[0]
             heapq.heapreplace(loads, (load + costs[index], engine))

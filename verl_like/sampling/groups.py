@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Any
 
 from verl_like.agents.episode import Task
 from verl_like.agents.registry import Agents
@@ -85,7 +86,7 @@ class GroupMaker:
         settings = self._settings(purpose)
         sampling = Sampling.of(settings, rollout.ignore_eos)
         prompt = _with_loaded_images(prompt)
-        task_fields = None
+        task_fields: dict[str, Any] = {}
         if self._agents:
             task_fields = {"agent": self._agents.name_for(prompt.record), "row": self._agents.row_of(prompt)}
 
