@@ -12,9 +12,9 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
 from support.models import VOCABULARY, tiny
 from support.runs import toy_settings, train
-from support.workers import inside, start_actor
+from support.workers import AnyGroup, inside, start_actor
 from verl_like.checkpoints import run_folder
-from verl_like.controller import ResourcePool, WorkerGroup
+from verl_like.controller import ResourcePool
 from verl_like.errors import RunError, WorkerError
 from verl_like.models import export
 from verl_like.models.source import ModelSource
@@ -65,7 +65,7 @@ def go_through(ranks, phase, folder, before_each_tensor):
     if phase.startswith("loading"):
         save(role, folder)
     if phase == "loading the reference":
-        role = WorkerGroup(ranks, "reference", ReferenceWorker, ModelSource(str(tiny())), ModelPlan(), VOCABULARY, 1.0)
+        role = AnyGroup(ranks, "reference", ReferenceWorker, ModelSource(str(tiny())), ModelPlan(), VOCABULARY, 1.0)
     with replaced_on_rank(ranks, *PHASES[phase], wrap):
         if phase.startswith("loading"):
             role.load(folder, ["model"])

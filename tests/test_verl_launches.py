@@ -118,6 +118,7 @@ def test_a_launch_trains_two_steps(pool, tmp_path, name, count):
         settings,
     )
     assert len(column(steps, "actor/grad_norm")) == 2
-    assert column(steps, "training/rollout_alarm") == [0, 0]
+    alarms = column(steps, "training/rollout_alarm")
+    assert alarms == [0, 0] or (alarms == [0] and config.trainer.v1.is_async)  # a batch may have no fresh token
     if config.rollout.multi_turn.tool_config_path:
         assert sum(column(steps, "tools/calc_gsm8k_reward/calls")) > 0

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from verl_like.agents.episode import Episode, Task
 from verl_like.agents.registry import Agents
 from verl_like.agents.session import Session
+from verl_like.rewards.event_loop import JobLoop
 from verl_like.rollout.engine import Completion, Request
 from verl_like.rollout.messages import Drawn, VersionSpan, merged
 
@@ -33,7 +34,7 @@ class EpisodeRunner:
     def __init__(self, agents: Agents, max_length: int) -> None:
         self._agents = agents
         self._max_length = max_length
-        self._loop = asyncio.new_event_loop()
+        self._loop = JobLoop()  # it outlives a `sys.exit` in users' code
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self._turn_ids = itertools.count()
         self._events: queue.SimpleQueue[Turn | int] = queue.SimpleQueue()  # a new turn, or the id of an ended task
