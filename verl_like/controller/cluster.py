@@ -28,6 +28,7 @@ EMBEDDED = {
     "GLOO_SOCKET_IFNAME": LOOPBACK,
     "NCCL_SOCKET_IFNAME": LOOPBACK,
     "VLLM_HOST_IP": "127.0.0.1",
+    "RAY_free_objects_period_milliseconds": "0",  # freed late, a step's objects would pile up in the driver's memory
     "RAY_worker_niceness": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",

@@ -19,7 +19,7 @@ from verl_like.models.admission import admitted_shape
 from verl_like.planning.plan import Hardware, Plan
 from verl_like.planning.planner import make_plan
 from verl_like.tracking.timings import Timings
-from verl_like.tracking.trackers import Tracker
+from verl_like.tracking.tracker import Tracker
 from verl_like.trainer.inputs import check_length, count_steps, policy_and_tokenizer
 from verl_like.trainer.job import Progress
 from verl_like.trainer.roles import start_actor
