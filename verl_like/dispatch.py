@@ -62,14 +62,17 @@ def _received(arrays: dict[str, np.ndarray], *others: Any) -> Output:
     return Output({name: torch.from_numpy(array.copy()) for name, array in arrays.items()}, *others)
 
 
-def balance(costs: Sequence[float], bins: int) -> list[list[int]]:
-    """Deal items into bins, the costliest first and each into the emptiest bin. Each bin is in ascending order."""
-    loads = [(0.0, index) for index in range(bins)]  # a heap, with the emptiest bin first
+def balance(costs: Sequence[float], bins: int, loads: Sequence[float] | None = None) -> list[list[int]]:
+    """Deal items into bins, the costliest first and each into the emptiest bin. Each bin is in ascending order.
+
+    `loads` is what each bin holds already.
+    """
+    heap = sorted(zip(loads or [0.0] * bins, range(bins), strict=True))
     members: list[list[int]] = [[] for _ in range(bins)]
     for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
-        load, emptiest = loads[0]
-        heapq.heapreplace(loads, (load + costs[item], emptiest))
-        members[emptiest].append(item)
+        load, index = heap[0]
+        heapq.heapreplace(heap, (load + costs[item], index))
+        members[index].append(item)
     return [sorted(items) for items in members]
 
 

@@ -1,11 +1,11 @@
 """Which engine works on which request. Work is dealt out evenly, and what then waits in a queue can move."""
 
-import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from verl_like.dispatch import balance
 from verl_like.rollout.engine import Request
 from verl_like.rollout.messages import Report
 
@@ -27,17 +27,15 @@ class Balancer:
         """The costliest piece first, and each to the engine with the least work. Each engine's are in their order."""
         pieces = _pieces(requests, math.ceil(len(requests) / len(engines)))
         costs = [len(piece[0].prompt_ids) + sum(request.max_tokens for request in piece) for piece in pieces]
-        loads = [(self._load(engine) * requests[0].max_tokens, engine) for engine in engines]
-        heapq.heapify(loads)
-        dealt: dict[int, list[Request]] = defaultdict(list)
-        for index in sorted(range(len(pieces)), key=lambda index: -costs[index]):
-            load, engine = loads[0]
-            heapq.heapreplace(loads, (load + costs[index], engine))
-            dealt[engine] += pieces[index]
-            for request in pieces[index]:
-                self._engine_of[request.id] = engine
-                self._requests_of[engine].add(request.id)
-        return {engine: sorted(own, key=lambda request: request.id) for engine, own in dealt.items()}
+        loads = [self._load(engine) * requests[0].max_tokens for engine in engines]
+        dealt = {}
+        for engine, indices in zip(engines, balance(costs, len(engines), loads), strict=True):
+            if indices:
+                dealt[engine] = [request for index in indices for request in pieces[index]]
+                for request in dealt[engine]:
+                    self._engine_of[request.id] = engine
+                    self._requests_of[engine].add(request.id)
+        return dealt
 
     def remove(self, request_id: int) -> int | None:
         """Returns the engine that had the request."""
