@@ -55,15 +55,15 @@ def test_families_with_a_habit_of_their_own_give_the_plain_gradient(pool, family
 
 
 @pytest.mark.parametrize(
-    ("family", "table", "message"),
+    ("family", "message"),
     [
-        ("hyperclovax", "MULTIPLY_LOGITS", "log-probs differ .* even in a short sequence"),
-        ("phimoe", "WINDOW_ONLY_IN_MASK", "log-probs differ .* longer than its attention window"),
-        ("qwen2_moe", "WINDOW_ONLY_IN_MASK", "log-probs differ .* longer than its attention window"),
+        ("hyperclovax", "log-probs differ .* even in a short sequence"),
+        ("phimoe", "log-probs differ .* longer than its attention window"),
+        ("qwen2_moe", "log-probs differ .* longer than its attention window"),
     ],
 )
-def test_an_unknown_habit_is_refused_even_if_the_window_is_long(monkeypatch, family, table, message):
-    monkeypatch.setattr(families, table, ())
+def test_an_unknown_habit_is_refused_even_if_the_window_is_long(monkeypatch, family, message):
+    monkeypatch.delitem(families.records(), family)
     with pytest.raises(InputError, match=message):
         admit(source(family, **HABITS[family] | {"sliding_window": 1024}))
 
@@ -85,7 +85,7 @@ def test_a_family_that_freezes_a_parameter_of_its_own_is_admitted(tmp_path):
 def test_a_value_model_is_checked_too(monkeypatch):
     critic = ModelSource(str(tiny("qwen2_moe", **HABITS["qwen2_moe"])), "critic.model", values=True)
     admit(critic)
-    monkeypatch.setattr(families, "WINDOW_ONLY_IN_MASK", ())
+    monkeypatch.delitem(families.records(), "qwen2_moe")
     with pytest.raises(InputError, match=r"critic\.model\.path=.*packed values differ"):
         admit(critic)
 

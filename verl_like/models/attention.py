@@ -49,7 +49,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """[1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    window = getattr(module, "mask_window", sliding_window)  # see `families.mark_windows`
+    window = getattr(module, "mask_window", sliding_window)  # see families/mask_windows.py
     rule = AttentionRule(scale, window, softcap)
     query = query.squeeze(0).transpose(0, 1)
     key = key.squeeze(0).transpose(0, 1)

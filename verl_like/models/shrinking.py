@@ -4,7 +4,7 @@ import copy
 import re
 from typing import Any
 
-from verl_like.models.families import head_layout
+from verl_like.models.families import family_of, head_layout
 
 VOCABULARY = 96
 WINDOW = 4
@@ -37,6 +37,7 @@ def shrunken(config: Any) -> Any:
         sub_config = getattr(text, name, None)
         if sub_config:
             _lower_sizes(sub_config)
+    family_of(config).shrink(text)
     return config
 
 

@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from verl_like.config.roles import ModelConfig
 from verl_like.errors import InputError
 from verl_like.models.attention import IMPLEMENTATION
-from verl_like.models.families import mark_windows
+from verl_like.models.families import family_of
 from verl_like.models.heads import value_layer
 from verl_like.models.hub import downloaded
 from verl_like.models.lora import Lora, add_adapter
@@ -132,7 +132,7 @@ class ModelSource:
         if reason:
             self.refuse(config, reason)
         model.set_attn_implementation({"text_config": IMPLEMENTATION} if has_vision(config) else IMPLEMENTATION)
-        mark_windows(model)
+        family_of(config).prepare(model)
         return model
 
     def stock_skeleton(self, config: Any, dtype: torch.dtype = torch.float32, **options: Any) -> Any:

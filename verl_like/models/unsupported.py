@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from verl_like.models.vision import FAMILIES, has_vision
+from verl_like.models.families import family_of
+from verl_like.models.vision import has_vision
 
 
 def unsupported_in_config(config: Any) -> str | None:
     if not _is_one_decoder(config):
-        return f"only decoder-only text models and {', '.join(FAMILIES)} are supported"
+        return "it is not one decoder, nor a vision model of a supported family"
     text = config.get_text_config()
     if getattr(config, "quantization_config", None):
         return "its weights are quantized"
@@ -16,7 +17,7 @@ def unsupported_in_config(config: Any) -> str | None:
     if getattr(text, "kv_lora_rank", None):
         return "latent attention is not supported"
     layer_types = set(getattr(text, "layer_types", None) or ())
-    stateful_types = layer_types - {"full_attention", "sliding_attention"}
+    stateful_types = layer_types - {"full_attention", "sliding_attention", *family_of(config).layer_types}
     if stateful_types:
         return f"its {min(stateful_types)} layers would carry state from one packed sequence to the next"
     if not hasattr(text, "num_attention_heads"):

@@ -1,0 +1,5 @@
+"""HyperCLOVA X."""
+
+from verl_like.models.families.record import Family
+
+HYPERCLOVAX = Family(("hyperclovax",), multiplies_logits=True)
