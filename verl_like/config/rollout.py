@@ -69,6 +69,10 @@ class RolloutConfig(SamplingConfig, LogProbConfig):
     """Type of the engine's weights. Unset: the one that the actor computes in."""
     calculate_log_probs: bool = False
     """Compare engine and trainer log-probs on every response, not on a sample."""
+    keep_sampling_mask: bool = False
+    """With `top_k`, `top_p` or `min_p`, the trainer renormalises over the tokens that the engine kept."""
+    enable_rollout_routing_replay: bool | None = None
+    """The engine reports the experts that it chose. Unset: with `actor.router_replay.mode=R3`."""
     max_log_prob_gap: Positive = 0.2
     """Raise an alarm when engine and trainer log-probs differ by more than this on average."""
     nnodes: Whole = 0
@@ -107,4 +111,4 @@ class RolloutConfig(SamplingConfig, LogProbConfig):
     @property
     def greedy(self) -> SamplingConfig:
         """One greedy response per prompt, which ends where those of training do."""
-        return self.model_copy(update={"n": 1, "do_sample": False})
+        return self.model_copy(update={"n": 1, "do_sample": False, "enable_rollout_routing_replay": False})
