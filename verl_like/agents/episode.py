@@ -18,22 +18,32 @@ class Task(Request):
 
 @dataclass(frozen=True)
 class Call:
-    """Of a tool or an interaction. A `mistake` is the model's: the tool was not at fault."""
+    """Of a tool, an interaction or an agent. A `mistake` is the model's: the tool was not at fault."""
 
     name: str  # empty if the call never reached a tool
     result: Literal["ok", "error", "timeout", "mistake", "dropped"]
     seconds: float = 0.0
-    of_interaction: bool = False
+    of_interaction: bool = False  # or of an agent
     detail: str = ""  # of an error or a timeout, fit for the console
 
 
 @dataclass(frozen=True, eq=False)
 class Episode(Completion):
+    """Its own tokens are those of its last sequence. Of the `earlier` ones, only what concerns tokens is read."""
+
     prompt_ids: np.ndarray
     mask: np.ndarray  # true on the tokens that the model sampled
     num_turns: int
-    reward: float | None  # set by a loop that scores its own episodes
+    reward: float | dict[str, Any] | None  # set by a loop that scores its own episodes
     extra_fields: dict[str, Any]
     calls: list[Call]
-    messages: list[dict[str, Any]] = field(default_factory=list)  # the turns after the prompt; only from `tool_agent`
-    broken_by: Call | None = None  # the failure of an interaction that cut it short
+    messages: list[dict[str, Any]] = field(default_factory=list)  # the turns after the prompt; from the built-in loops
+    broken_by: Call | None = None  # the failure of an interaction or an agent that cut it short
+    earlier: tuple["Episode", ...] = ()
+    turn_rewards: np.ndarray | None = None  # for each token: the part of the score that was earned there
+    notes: list[str] = field(default_factory=list)  # for the console, which shows each of them once
+
+
+def sequences_in(completion: Completion) -> tuple[Completion, ...]:
+    """In the order in which they are trained."""
+    return (*completion.earlier, completion) if isinstance(completion, Episode) else (completion,)

@@ -23,6 +23,8 @@ class AgentLoopOutput(BaseModel):
     """Not read: the images are those of the row."""
     reward_score: float | None = None
     """If set, the reward function is not called."""
+    turn_rewards: list[float] | None = None
+    """For each token, the part of the score that was earned there. The rest lies on the episode's last token."""
     num_turns: int = 0
     metrics: Any = None
     extra_fields: dict[str, Any] = {}
@@ -62,8 +64,11 @@ class AgentLoopBase:
     def init_class(cls, config: Any, tokenizer: Any, processor: Any = None, **keywords: Any) -> None:
         """Once in each process, before the first episode."""
 
-    async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentLoopOutput:
-        """`row` has the row's columns, with the messages in `raw_prompt`."""
+    async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentLoopOutput | list[AgentLoopOutput]:
+        """`row` has the row's columns, with the messages in `raw_prompt`.
+
+        A list holds the sequences of one episode. The last one has its score, `num_turns` and `extra_fields`.
+        """
         raise NotImplementedError
 
     async def apply_chat_template(

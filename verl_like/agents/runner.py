@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError, wait
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from verl_like.agents.episode import Episode, Task
 from verl_like.agents.registry import Agents
 from verl_like.agents.session import Session
@@ -27,7 +29,16 @@ class Turn:
     task_id: int
     request: Request
     answer: Future[Completion]
-    drawn: Drawn | None = None  # before a pause
+    drawn: Drawn | None = None  # so far
+
+    def is_trained_in(self, sequence: Episode) -> bool:
+        assert self.drawn is not None
+        drawn_ids = self.drawn.completion.token_ids
+        start = len(self.request.prompt_ids) - len(sequence.prompt_ids)
+        if start < 0 or not sequence.mask[start : start + len(drawn_ids)].all():
+            return False
+        ids = np.concatenate([sequence.prompt_ids, sequence.token_ids[: start + len(drawn_ids)]])
+        return np.array_equal(ids, np.concatenate([self.request.prompt_ids, drawn_ids]))
 
 
 class EpisodeRunner:
@@ -40,7 +51,7 @@ class EpisodeRunner:
         self._events: queue.SimpleQueue[Turn | int] = queue.SimpleQueue()  # a new turn, or the id of an ended task
         self._episodes: dict[int, Future[Episode]] = {}
         self._turns: dict[int, Turn] = {}  # those that the engine has
-        self._versions: dict[int, list[VersionSpan]] = defaultdict(list)  # by task
+        self._answered: dict[int, list[Turn]] = defaultdict(list)  # by task
 
     @property
     def busy(self) -> bool:
@@ -67,7 +78,7 @@ class EpisodeRunner:
             if turn.drawn.is_paused:
                 self._events.put(turn)
                 continue
-            self._versions[turn.task_id] += turn.drawn.versions
+            self._answered[turn.task_id].append(turn)
             with contextlib.suppress(InvalidStateError):  # its loop no longer waits for it
                 turn.answer.set_result(turn.drawn.completion)
 
@@ -88,7 +99,7 @@ class EpisodeRunner:
         """Drop these episodes. Their tools are cancelled, and released. Returns their requests in the engine."""
         for task_id in self._episodes.keys() & task_ids:
             self._episodes.pop(task_id).cancel()
-            self._versions.pop(task_id, None)
+            self._answered.pop(task_id, None)
         orphans = [turn_id for turn_id, turn in self._turns.items() if turn.task_id not in self._episodes]
         for turn_id in orphans:
             del self._turns[turn_id]
@@ -111,13 +122,23 @@ class EpisodeRunner:
 
     def _with_versions(self, episode: Episode) -> Drawn:
         """If the loop did not return just the tokens that it drew, they all count as of the oldest version."""
-        spans = merged(self._versions.pop(episode.id, ()))
-        sampled = int(episode.mask.sum())
-        if spans and sum(span.tokens for span in spans) != sampled:
-            spans = merged([VersionSpan(min(span.version for span in spans), sampled)])
-        return Drawn(episode, spans)
+        turns = self._answered.pop(episode.id, [])
+        sequences = (*episode.earlier, episode)
+        sampled = sum(int(sequence.mask.sum()) for sequence in sequences)
+        spans = _versions_of(turns)
+        if episode.earlier:  # its sequences may have been drawn in any order
+            in_order = _versions_of([turn for sequence in sequences for turn in turns if turn.is_trained_in(sequence)])
+        else:
+            in_order = spans
+        if spans and sum(span.tokens for span in in_order) != sampled:
+            return Drawn(episode, merged([VersionSpan(min(span.version for span in spans), sampled)]))
+        return Drawn(episode, in_order)
 
     async def _complete(self, request: Request) -> Completion:
         turn = Turn(request.id, replace(request, id=next(self._turn_ids)), Future())
         self._events.put(turn)
         return await asyncio.wrap_future(turn.answer)
+
+
+def _versions_of(turns: Sequence[Turn]) -> tuple[VersionSpan, ...]:
+    return merged(span for turn in turns if turn.drawn for span in turn.drawn.versions)

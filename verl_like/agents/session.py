@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ class Session:
     ) -> None:
         self.toolbox = toolbox
         self.task = task
-        self._max_length = max_length
+        self.max_length = max_length
         self._complete = complete
         self._turn = 0
         self.budget = min(task.max_tokens, max_length - len(task.prompt_ids))
@@ -33,6 +34,8 @@ class Session:
         self.messages: Messages = []
         self.broken_by: Call | None = None
         self.finish_reason: FinishReason = "stop"
+        self.reward: float | dict[str, Any] | None = None  # in any form that a reward function may return
+        self.notes: list[str] = []
 
     async def run(self, make_loop: Callable[[str, "Session"], AgentLoopBase]) -> Episode:
         row = copy.deepcopy(self.task.row)
@@ -45,7 +48,7 @@ class Session:
                 output = await loop.run(self._sampling_params(), **row)
         except SystemExit as error:  # it would end the event loop, and every other episode would wait for ever
             raise RunError(f"The agent loop {self.task.agent} tried to exit:\n{users_traceback(error)}") from None
-        return self._episode(output)
+        return self._episode(list(output) if isinstance(output, list | tuple) else [output])
 
     def prompt_ids(self, messages: Messages, tools: Any = None) -> list[int]:
         """Special tokens in the replies that a loop has added to the row's messages stay text."""
@@ -71,7 +74,7 @@ class Session:
         ids = np.array(prompt_ids, np.int32)
         parameters = {name: value for name, value in sampling_params.items() if value is not None}
         max_tokens = parameters.pop("max_new_tokens", task.max_tokens)  # SGLang's name
-        max_tokens = min(parameters.pop("max_tokens", max_tokens), self._max_length - len(ids))
+        max_tokens = min(parameters.pop("max_tokens", max_tokens), self.max_length - len(ids))
         if max_tokens < 1:
             self.finish_reason = "length"
             return TokenOutput([], [], "length")
@@ -117,19 +120,45 @@ class Session:
         if self.task.images and not np.array_equal(ids[: len(self.task.prompt_ids)], self.task.prompt_ids):
             raise InputError(f"The agent loop {self.task.agent} changed a prompt with images; it may only extend it.")
 
-    def _episode(self, output: AgentLoopOutput) -> Episode:
+    def _episode(self, outputs: list[AgentLoopOutput]) -> Episode:
+        if not outputs or not all(isinstance(output, AgentLoopOutput) for output in outputs):
+            raise InputError(f"The agent loop {self.task.agent} must return an AgentLoopOutput, or a list of them.")
+        last = outputs[-1]
+        if any(output.reward_score not in (None, last.reward_score) for output in outputs):
+            raise InputError(
+                f"The agent loop {self.task.agent} returned sequences with different reward_scores. An episode has "
+                "one score, which is that of its last sequence."
+            )
+        sequences = [self._sequence(output) for output in outputs]
+        *earlier, final = [sequence for sequence in sequences if sequence.mask.any()] or sequences[-1:]
+        return replace(
+            final,
+            earlier=tuple(earlier),
+            num_turns=last.num_turns,
+            reward=last.reward_score if self.reward is None else self.reward,
+            extra_fields=plain(last.extra_fields),  # a tool may have left a live connection in them
+            calls=self.calls,
+            messages=self.messages,
+            broken_by=self.broken_by,
+            notes=self.notes,
+        )
+
+    def _sequence(self, output: AgentLoopOutput) -> Episode:
         prompt_ids = np.array(output.prompt_ids, np.int32)
         ids = np.array(output.response_ids, np.int32)
         mask = np.array(output.response_mask, bool)
         log_probs = np.array(output.response_logprobs or np.full(len(ids), np.nan), np.float32)
         lengths_agree = len(ids) == len(mask) == len(log_probs)
-        if not lengths_agree or not 0 < len(prompt_ids) < self._max_length:
+        if not lengths_agree or not 0 < len(prompt_ids) < self.max_length:
             raise InputError(
                 f"The agent loop {self.task.agent} returned a prompt of {len(prompt_ids)} tokens, and {len(ids)} ids "
                 f"with {len(mask)} mask entries and {len(log_probs)} log-probs."
             )
+        rewards = None if output.turn_rewards is None else np.array(output.turn_rewards, np.float32)
+        if rewards is not None and (len(rewards) != len(ids) or not np.isfinite(rewards).all()):
+            raise InputError(f"The agent loop {self.task.agent} must return one finite turn reward for each token.")
         self._check_images(prompt_ids)
-        limit = min(self.task.max_tokens, self._max_length - len(prompt_ids))
+        limit = min(self.task.max_tokens, self.max_length - len(prompt_ids))
         return Episode(
             id=self.task.id,
             token_ids=ids[:limit],
@@ -137,10 +166,9 @@ class Session:
             finish_reason="length" if len(ids) > limit else self.finish_reason,
             prompt_ids=prompt_ids,
             mask=mask[:limit],
-            num_turns=output.num_turns,
-            reward=output.reward_score,
-            extra_fields=plain(output.extra_fields),  # a tool may have left a live connection in them
-            calls=self.calls,
-            messages=self.messages,
-            broken_by=self.broken_by,
+            num_turns=0,
+            reward=None,
+            extra_fields={},
+            calls=[],
+            turn_rewards=None if rewards is None else rewards[:limit],
         )

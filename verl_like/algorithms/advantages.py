@@ -3,11 +3,13 @@
 The table at the end gives each its kind, which says how it is run and whether its advantages are then whitened.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from verl_like.algorithms.episodes import EPISODES, by_episode, with_columns_of
 from verl_like.algorithms.estimator_kinds import (
     AlongEachResponse,
     Estimate,
@@ -179,6 +181,10 @@ def estimator_of(config: AlgorithmConfig) -> Estimator:
 
 
 def estimate(batch: Batch, config: AlgorithmConfig) -> Estimate:
+    """Every estimator sees an episode of several sequences as one response."""
+    if EPISODES in batch:
+        estimated = estimate(by_episode(batch), config)
+        return replace(estimated, batch=with_columns_of(batch, estimated.batch, ("advantages", "returns")))
     if not batch.policy_lengths.any():
         zeros = Rows.filled(batch.lengths.tolist(), 0.0)
         return Estimate.of(batch.with_tokens(advantages=zeros, returns=zeros))

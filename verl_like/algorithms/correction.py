@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
+from verl_like.algorithms.episodes import EPISODES, by_episode, with_columns_of
 from verl_like.algorithms.moments import Moments
 from verl_like.algorithms.policy_losses import MAX_LOG_RATIO
 from verl_like.algorithms.returns import token_rewards, total_rewards
@@ -23,6 +24,10 @@ def corrected(batch: Batch, log_probs: Tensor | Rows, config: CorrectionConfig) 
     """With `rollout_weights`, and without the rejected tokens. `log_probs` are the trainer's."""
     if not batch.policy_lengths.any():
         return batch, {}
+    if EPISODES in batch:  # an episode is weighted and rejected as a whole
+        episodes = by_episode(batch.keep([EPISODES, "rewards", "rollout_log_probs"]).with_tokens(trainer=log_probs))
+        episodes, of_episodes = corrected(episodes, episodes.tokens["trainer"], config)
+        return with_columns_of(batch, episodes, ("rollout_weights", "mask", "rewards")), of_episodes
     compared = batch.keep(["rollout_log_probs"]).with_tokens(trainer_log_probs=log_probs)
     metrics: dict[str, float] = {}
     if config.weighs:

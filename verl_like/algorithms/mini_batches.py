@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from verl_like.algorithms.aggregation import response_weights
+from verl_like.algorithms.episodes import EPISODES, episode_sums, first_sequences, sequence_counts
 from verl_like.algorithms.policy_losses import PER_RESPONSE
-from verl_like.batch import Batch
+from verl_like.batch import Batch, spans
 from verl_like.config.algorithm import PfPpoConfig
 from verl_like.config.roles import ActorConfig, LearnerConfig
 from verl_like.deferred import PerResponse
@@ -55,10 +56,11 @@ def _on_first_tokens(batch: Batch, per_sample: Tensor) -> Tensor:
 
 def resampled(batch: Batch, config: PfPpoConfig, seed: tuple[int, ...]) -> Batch:
     """Policy filtration (Zhang et al., 2024): as many responses, drawn by their scores with replacement."""
-    counted = (batch.policy_lengths > 0).nonzero()[:, 0]
+    counted = (episode_sums(batch, batch.policy_lengths) > 0).nonzero()[:, 0]
     if not len(counted):
         return batch
-    scores = batch.scores[counted].numpy()
+    firsts = first_sequences(batch)
+    scores = batch.scores[firsts[counted]].numpy()
     if config.reweight_method == "pow":
         chances = np.abs(scores) ** config.weight_pow + 1e-8
     elif config.reweight_method == "max_min":
@@ -66,7 +68,12 @@ def resampled(batch: Batch, config: PfPpoConfig, seed: tuple[int, ...]) -> Batch
     else:
         chances = np.where(scores == scores.max(), 0.4, 0.1)
     drawn = np.random.default_rng(seed).choice(len(counted), len(counted), p=chances / chances.sum())
-    return batch.select(counted[np.sort(drawn)])
+    episodes = counted[np.sort(drawn)]
+    sequences = sequence_counts(batch)[episodes]
+    batch = batch.select(spans(firsts[episodes], sequences))
+    if EPISODES in batch:  # an episode that is drawn twice counts twice
+        batch = batch.with_samples(episodes=torch.repeat_interleave(sequences))
+    return batch
 
 
 def without_zero_advantages(mini_batch: Batch) -> Batch:

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from verl_like.algorithms.episodes import EPISODES, by_episode
 from verl_like.algorithms.moments import Moments
 from verl_like.batch import Batch
 from verl_like.config.algorithm import AlgorithmConfig
-from verl_like.deferred import PerResponse
+from verl_like.deferred import PerResponse, Rows
 
 
 def token_rewards(batch: Batch, scores: Tensor | None = None) -> Tensor:
@@ -23,6 +24,20 @@ def token_rewards(batch: Batch, scores: Tensor | None = None) -> Tensor:
     rewards = torch.zeros(batch.num_tokens)
     rewards[last_trained] = scores[has_trained_token].float()
     return rewards
+
+
+def reward_column(batch: Batch) -> PerResponse | Rows:
+    """Internal: each episode's score on its last trained token, less what `turn_rewards` puts on earlier ones."""
+    if EPISODES not in batch and "turn_rewards" not in batch:
+        return PerResponse(batch.scores, token_rewards)
+    episodes = by_episode(batch.keep([EPISODES, "scores", "turn_rewards"]))
+    if "turn_rewards" not in batch:
+        return batch.rows_of(token_rewards(episodes))
+    # In float64, so that equal scores stay equal however they are spread over the turns.
+    of_turns = episodes.masked(episodes.tokens["turn_rewards"].double())
+    rest = episodes.scores.float().double() - episodes.sum_per_sample(of_turns)
+    is_last = token_rewards(episodes, torch.ones(len(episodes)))
+    return batch.rows_of(of_turns + is_last * episodes.spread(rest))
 
 
 def whiten(batch: Batch, per_token: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from verl_like.config.section import Count, Positive, Section
+from verl_like.config.section import Count, InFile, Positive, Section
 
 
 class MultiTurnConfig(Section):
@@ -44,6 +44,31 @@ class MultiTurnConfig(Section):
 
 class AgentConfig(Section):
     default_agent_loop: str | None = None
-    """For rows without `agent_name`. Unset: `tool_agent` with `multi_turn`, otherwise `single_turn_agent`."""
+    """For rows without `agent_name`. Unset: `function` or `environment`, else `tool_agent` with `multi_turn`."""
     agent_loop_config_path: str | None = None
     """A YAML list of `{name, _target_}`: your own agent loops."""
+    function: InFile | None = None
+    """`FILE.py:NAME` of your agent, `run(client, row)`. It calls the policy through an OpenAI client."""
+    environment: InFile | None = None
+    """`FILE.py:NAME` of your environment, a class with `reset(row)` and `step(action)`."""
+    max_tokens_per_call: Count | None = None
+    """The most tokens that the model writes in one call of an agent, or in one turn in an environment."""
+    out_of_budget_score: float = 0.0
+    """The score of an agent that raises after its episode has run out of tokens or turns."""
+    timeout: Positive = 600.0
+    """Seconds for one episode of an agent or an environment, without the time that it waits for the model."""
+    processes: Count | None = None
+    """That run them, for each engine. Each runs up to 64 episodes at once. Unset: half the cores, at most 8."""
+    host: str = "127.0.0.1"
+    """The address on which the agents' endpoint listens."""
+
+    @property
+    def programs(self) -> dict[str, str]:
+        """The agent and the environment that are set, by the names of their loops."""
+        given = {"function": self.function, "environment": self.environment}
+        return {name: reference for name, reference in given.items() if reference}
+
+    @property
+    def has_own_loops(self) -> bool:
+        """Whether episodes may have prompts and scores that do not come from the rows and the reward function."""
+        return bool(self.agent_loop_config_path or self.programs)

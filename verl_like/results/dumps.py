@@ -9,6 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from verl_like.agents.episode import Episode
+from verl_like.algorithms.episodes import episode_sums, first_sequences
 from verl_like.batch import Batch
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.sampling.samples import Sample
@@ -36,8 +38,9 @@ def write(
     rows = [_row(step, sample, prompt_text(tuple(sample.prompt_ids.tolist())), tokenizer) for sample in samples]
     if batch is not None:
         sums = batch.compute_per_sample(lambda part: part.sum_per_sample(part.advantages), "advantages")
-        advantages = sums / batch.policy_lengths.clamp(min=1)
-        for row, group, advantage in zip(rows, batch.groups.tolist(), advantages.tolist(), strict=True):
+        advantages = episode_sums(batch, sums) / episode_sums(batch, batch.policy_lengths).clamp(min=1)
+        groups = batch.groups[first_sequences(batch)]
+        for row, group, advantage in zip(rows, groups.tolist(), advantages.tolist(), strict=True):
             row |= {"group": group, "advantage": advantage}
     path = Path(folder).expanduser() / f"{step}.jsonl"
     try:
@@ -71,4 +74,13 @@ def _row(step: int, sample: Sample, prompt: _PromptText, tokenizer: Tokenizer) -
     }
     if attempt.row:
         fields["row"] = attempt.row
+    if isinstance(sample.completion, Episode) and sample.completion.earlier:
+        fields["earlier_sequences"] = [_raw_texts(sequence, tokenizer) for sequence in sample.completion.earlier]
     return fields | {name: value for name, value in outcome.extras.items() if name not in fields}
+
+
+def _raw_texts(sequence: Episode, tokenizer: Tokenizer) -> dict[str, str]:
+    return {
+        "raw_input": tokenizer.decode(sequence.prompt_ids.tolist(), special_tokens=True),
+        "raw_output": tokenizer.decode(sequence.token_ids.tolist(), special_tokens=True),
+    }

@@ -9,22 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verl_like.agents.episode import Call, Episode
+from verl_like.agents.episode import Call, Episode, sequences_in
+from verl_like.algorithms.episodes import EPISODES, episode_sums, first_sequences
 from verl_like.algorithms.estimator_kinds import Estimate
 from verl_like.algorithms.moments import Moments
 from verl_like.algorithms.returns import total_rewards
 from verl_like.batch import Batch
 from verl_like.config import Config
-from verl_like.sampling.samples import Sample
+from verl_like.sampling.samples import Sample, sequences_of
 
 PER_RESPONSE_TOKEN = ("gen",)
 PER_TOKEN = ("ref", "values", "adv", "update_critic", "update_actor")
 
 
 def of_step(config: Config, samples: Sequence[Sample], batch: Batch) -> dict[str, float]:
-    counted = batch.policy_lengths > 0
-    metrics = _statistics("critic/score", Moments([batch.scores[counted]]))
-    metrics |= _statistics("critic/rewards", Moments([total_rewards(batch)[counted]]))
+    """An episode counts once, however many sequences it has."""
+    counted = episode_sums(batch, batch.policy_lengths) > 0
+    scores = batch.scores[first_sequences(batch)]
+    rewards = episode_sums(batch, total_rewards(batch))
+    metrics = _statistics("critic/score", Moments([scores[counted]]))
+    metrics |= _statistics("critic/rewards", Moments([rewards[counted]]))
     metrics |= _of_lengths(config, samples, batch)
     if config.actor.use_kl_loss:
         metrics["actor/kl_coef"] = config.actor.kl_loss_coef
@@ -45,16 +49,23 @@ def of_estimate(estimate: Estimate) -> dict[str, float]:
 
 
 def _of_lengths(config: Config, samples: Sequence[Sample], batch: Batch) -> dict[str, float]:
-    prompt_lengths = batch.prompt_lengths[batch.groups]
+    shared_prompt_lengths = batch.prompt_lengths[batch.groups]
+    prompt_lengths = shared_prompt_lengths
+    lengths = batch.lengths
+    if EPISODES in batch:  # there, most of a sequence's prompt may lie among the batch's response tokens
+        episodes = [sequences_in(sample.completion) for sample in samples]
+        prompt_lengths = torch.tensor([len(sample.prompt_ids) for sample in sequences_of(samples)])
+        prompt_lengths = prompt_lengths[first_sequences(batch)]
+        lengths = torch.tensor([sum(len(sequence.token_ids) for sequence in episode) for episode in episodes])
     clipped = torch.tensor([sample.completion.finish_reason == "length" for sample in samples])
-    aborted = batch.lengths == 0
+    aborted = lengths == 0
     return {
-        **_length_statistics("response_length", batch.lengths, clipped),
-        **_length_statistics("response_length_non_aborted", batch.lengths[~aborted], clipped[~aborted]),
+        **_length_statistics("response_length", lengths, clipped),
+        **_length_statistics("response_length_non_aborted", lengths[~aborted], clipped[~aborted]),
         **_length_statistics("prompt_length", prompt_lengths, prompt_lengths == config.data.max_prompt_length),
         "response/aborted_ratio": float(aborted.double().mean()),
-        "perf/total_num_tokens": batch.num_tokens + int(prompt_lengths.sum()),
-        "perf/response_tokens": batch.num_tokens,
+        "perf/total_num_tokens": batch.num_tokens + int(shared_prompt_lengths.sum()),
+        "perf/response_tokens": int(lengths.sum()),
     }
 
 
@@ -71,6 +82,7 @@ def of_episodes(samples: Sequence[Sample]) -> dict[str, float]:
     if not episodes:
         return {}
     metrics = _statistics("num_turns", _moments_of([episode.num_turns for episode in episodes]))
+    metrics |= _statistics("num_sequences", _moments_of([len(sequences_in(episode)) for episode in episodes]))
     metrics |= _statistics("tool_call_counts", _moments_of([_count_tool_calls(episode) for episode in episodes]))
 
     calls_by_name = defaultdict(list)

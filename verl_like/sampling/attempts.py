@@ -28,7 +28,7 @@ class Attempts:
         text = self._decoded(ids)
         added: dict[str, Any] = {"num_turns": 2, "rollout_reward_scores": {}}
         if isinstance(completion, Episode):
-            model_text = self._decoded(ids[completion.mask[: len(ids)]])
+            model_text = "".join(map(self._model_text, (*completion.earlier, completion)))
             added |= {"num_turns": completion.num_turns, "model_text": model_text}
             added |= completion.extra_fields
             if not self.config.reward.score_observations:
@@ -42,6 +42,10 @@ class Attempts:
             extra_info=prompt.extra_info | added,
             row=self._further_arguments(prompt, completion, text),
         )
+
+    def _model_text(self, sequence: Episode) -> str:
+        ids = self._without_stop_token(sequence)
+        return self._decoded(ids[sequence.mask[: len(ids)]])
 
     def _without_stop_token(self, completion: Completion) -> np.ndarray:
         ids = completion.token_ids

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from verl_like.agents.episode import Episode
+from verl_like.agents.episode import Episode, sequences_in
 from verl_like.batch import Batch
 from verl_like.deferred import Rows
 from verl_like.errors import RunError
-from verl_like.sampling.samples import Sample, common_start, groups_of
+from verl_like.sampling.samples import Sample, common_start, groups_of, sequences_of
 
 
 def batch_of(samples: Sequence[Sample], extras: Sequence[str] = ()) -> Batch:
@@ -19,6 +19,15 @@ def batch_of(samples: Sequence[Sample], extras: Sequence[str] = ()) -> Batch:
 
 def deferred_batch_of(samples: Sequence[Sample], extras: Sequence[str] = ()) -> Batch:
     """Like `batch_of`, but the tokens stay in the samples' own arrays."""
+    rows = sequences_of(samples)
+    batch = _batch_of_sequences(rows, extras)
+    if len(rows) > len(samples):
+        sequence_counts = torch.tensor([len(sequences_in(sample.completion)) for sample in samples])
+        batch = batch.with_samples(episodes=torch.repeat_interleave(sequence_counts))
+    return batch
+
+
+def _batch_of_sequences(samples: Sequence[Sample], extras: Sequence[str]) -> Batch:
     groups = groups_of(samples)
     prompts = [_shared_prompt(members) for members in groups]
     group_of_sample = [group for group, members in enumerate(groups) for _ in members]
@@ -33,25 +42,33 @@ def deferred_batch_of(samples: Sequence[Sample], extras: Sequence[str] = ()) -> 
 
     lengths = batch.lengths.tolist()
     batch = batch.with_tokens(mask=_masks(samples, lengths), rollout_log_probs=_log_probs(samples, lengths))
+    batch = _with_turn_rewards(batch, samples)
     images = [members[0].prompt.images for members in groups]
     return batch.with_pictures([of_prompt.pictures if of_prompt else () for of_prompt in images])
 
 
 def fresh_tokens(samples: Sequence[Sample], batch: Batch, version: int) -> Rows:
     """A column for the batch of `samples`: whether the weights of this `version` drew a trained token."""
-    masks = batch.rows("mask").arrays
-    return Rows([_fresh_tokens(sample, mask, version) for sample, mask in zip(samples, masks, strict=True)], np.bool_)
+    masks = iter(batch.rows("mask").arrays)
+    arrays = []
+    for sample in samples:
+        own_masks = [next(masks) for _ in sequences_in(sample.completion)]
+        arrays += _fresh_tokens(sample, own_masks, version)
+    return Rows(arrays, np.bool_)
 
 
-def _fresh_tokens(sample: Sample, mask: np.ndarray, version: int) -> np.ndarray:
+def _fresh_tokens(sample: Sample, masks: list[np.ndarray], version: int) -> list[np.ndarray]:
+    """For each of its sequences."""
     is_fresh = [span.version == version for span in sample.versions]
     if all(is_fresh):
-        return mask
+        return masks
+    mask = np.concatenate(masks)
     fresh = np.zeros_like(mask)
     lengths = [span.tokens for span in sample.versions]
     if sum(lengths) == np.count_nonzero(mask):  # a user's agent loop may have masked out tokens that were sampled
         fresh[mask] = np.repeat(is_fresh, lengths)
-    return fresh
+    ends = np.cumsum([len(of_sequence) for of_sequence in masks])
+    return np.split(fresh, ends[:-1])
 
 
 def _shared_prompt(group: list[Sample]) -> np.ndarray:
@@ -93,6 +110,17 @@ def _log_probs(samples: Sequence[Sample], lengths: list[int]) -> Rows:
         given = sample.completion.log_probs
         arrays.append(unknown if given is None else _at_end(given, unknown))
     return Rows(arrays)
+
+
+def _with_turn_rewards(batch: Batch, samples: Sequence[Sample]) -> Batch:
+    """The column exists only if an episode has any."""
+    given = [sample.completion.turn_rewards if isinstance(sample.completion, Episode) else None for sample in samples]
+    if all(rewards is None for rewards in given):
+        return batch
+    arrays = []
+    for rewards, zeros in zip(given, Rows.filled(batch.lengths.tolist(), 0.0).arrays, strict=True):
+        arrays.append(zeros if rewards is None else _at_end(rewards, zeros))
+    return batch.with_tokens(turn_rewards=Rows(arrays))
 
 
 def _at_end(values: np.ndarray, background: np.ndarray) -> np.ndarray:

@@ -14,9 +14,14 @@ MOST_SHOWN = 5  # different failures of one tool or interaction
 class EpisodeOutcomes:
     def __init__(self) -> None:
         self._shown: dict[str, set[str]] = {}  # the details of failures, by the name of what failed
+        self._notes: set[str] = set()  # that have been shown
 
     def of(self, prompt: Prompt, episode: Episode) -> Outcome | None:
         """None if the episode is to be scored like any response. Call it once for each episode."""
+        for note in episode.notes:
+            if note not in self._notes:
+                self._notes.add(note)
+                log.warning("%s", note)
         for call in episode.calls:
             if call.detail:
                 self._show(prompt, call, broke_episode=call is episode.broken_by)

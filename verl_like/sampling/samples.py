@@ -1,12 +1,12 @@
 """A scored response."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
 
-from verl_like.agents.episode import Episode
+from verl_like.agents.episode import Episode, sequences_in
 from verl_like.data.prompts import Prompt
 from verl_like.rewards.outcome import Attempt, Outcome
 from verl_like.rollout.engine import Completion
@@ -30,6 +30,16 @@ class Sample:
 
 def groups_of(samples: Sequence[Sample]) -> list[list[Sample]]:
     return [list(members) for _, members in groupby(samples, lambda sample: sample.group)]
+
+
+def sequences_of(samples: Sequence[Sample]) -> list[Sample]:
+    """One for each row of their batch: an episode has a row for each of its sequences."""
+    rows = []
+    for sample in samples:
+        *earlier, _ = sequences_in(sample.completion)
+        rows += [replace(sample, completion=sequence) for sequence in earlier]
+        rows.append(sample)
+    return rows
 
 
 def common_start(sequences: Sequence[np.ndarray]) -> np.ndarray:

@@ -62,23 +62,33 @@ class StoredQueue:
 
 def _described(drawn: Drawn, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     """Its arrays join `arrays`, and the description has their keys."""
+    return _described_fields(asdict(drawn.completion), arrays) | {"versions": drawn.versions}
+
+
+def _described_fields(completion: dict[str, Any], arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    earlier = [_described_fields(sequence, arrays) for sequence in completion.pop("earlier", ())]
     fields = {}
     keys = {}
-    for name, value in asdict(drawn.completion).items():
+    for name, value in completion.items():
         if isinstance(value, np.ndarray):
             keys[name] = str(len(arrays))
             arrays[keys[name]] = np.ascontiguousarray(value)
         else:
             fields[name] = plain(value)
-    return {"fields": fields, "arrays": keys, "versions": drawn.versions}
+    return {"fields": fields, "arrays": keys, "earlier": earlier}
 
 
 def _rebuilt(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Drawn:
-    fields = description["fields"] | {name: arrays[key] for name, key in description["arrays"].items()}
     versions = tuple(VersionSpan(*span) for span in description["versions"])
+    return Drawn(_rebuilt_completion(description, arrays), versions)
+
+
+def _rebuilt_completion(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Completion:
+    fields = description["fields"] | {name: arrays[key] for name, key in description["arrays"].items()}
     if "calls" not in fields:
-        return Drawn(Completion(**fields), versions)
+        return Completion(**fields)
     fields["calls"] = [Call(**call) for call in fields["calls"]]
     if fields["broken_by"]:
         fields["broken_by"] = Call(**fields["broken_by"])
-    return Drawn(Episode(**fields), versions)
+    fields["earlier"] = tuple(_rebuilt_completion(sequence, arrays) for sequence in description.get("earlier", ()))
+    return Episode(**fields)
