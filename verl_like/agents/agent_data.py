@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from verl_like.agents.hermes import FunctionCall
+from verl_like.agents.formats.base import FunctionCall
 from verl_like.images import EncodedImage
 
 

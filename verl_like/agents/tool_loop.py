@@ -1,23 +1,19 @@
 """The built-in loops. Sampled ids are kept as they are, and replies are appended with a mask of 0."""
 
 import asyncio
-import contextlib
 import math
 from functools import partial
 from typing import Any
 
-from verl_like.agents import hermes
 from verl_like.agents.agent_data import AgentData
 from verl_like.agents.episode import Call
-from verl_like.agents.guard import BadCall
+from verl_like.agents.formats.base import FunctionCall, WrittenCall
 from verl_like.agents.loops import AgentLoopBase, AgentLoopOutput, TokenOutput
 from verl_like.agents.session import Session
 from verl_like.agents.simulated_user import SimulatedUser
 from verl_like.agents.tool_calls import ToolReply, call_tool
 from verl_like.data.rows import cut_span
 from verl_like.data.tokenizer import Messages
-
-OPENING_TOKENS = 16  # at the end of a prompt; enough to hold a tag with which the template opens reasoning
 
 
 class SingleTurnLoop(AgentLoopBase):
@@ -41,6 +37,11 @@ class ToolLoop(AgentLoopBase):
         self._toolbox = session.toolbox
         self._config = session.toolbox.config
         self._tools = session.toolbox.selected(row["extra_info"])
+        self._schemas = session.toolbox.schemas(row["extra_info"])
+        extra_stop_ids = self._toolbox.parser.extra_stop_ids
+        if self._tools and extra_stop_ids:
+            stop_ids = [*sampling_params.get("stop_token_ids", ()), *extra_stop_ids]
+            sampling_params = sampling_params | {"stop_token_ids": stop_ids}
         prompt_ids = session.task.prompt_ids.tolist()
         self._data = AgentData(
             messages=list(row["raw_prompt"]),
@@ -70,7 +71,7 @@ class ToolLoop(AgentLoopBase):
     async def _round(self, sampling_params: dict[str, Any]) -> bool:
         """A turn of the model, and the replies to it. False if the episode has ended."""
         data = self._data
-        before = self._toolbox.tokenizer.decode(data.prompt_ids[-OPENING_TOKENS:], special_tokens=True)
+        before = data.prompt_ids.copy()
         turn = await self._generate(sampling_params)
         calls = self._read_turn(turn, before)
         if turn.stop_reason != "stop":
@@ -98,46 +99,38 @@ class ToolLoop(AgentLoopBase):
         data.assistant_turns += 1
         return turn
 
-    def _read_turn(self, turn: TokenOutput, before: str) -> list[hermes.CallSpan]:
+    def _read_turn(self, turn: TokenOutput, prompt_ids: list[int]) -> list[WrittenCall]:
         """Add the turn to the messages, and return its calls."""
-        tokenizer = self._toolbox.tokenizer
-        ids = turn.token_ids[:-1] if self._ends_with_stop_token() else turn.token_ids
-        text = tokenizer.decode(ids, special_tokens=True)
-        calls = hermes.calls_in(text, before, self._config.calls_in_reasoning) if self._tools else []
-        self._data.tool_calls = []
-        content = text
-        for span in calls[: self._config.max_parallel_calls]:
-            with contextlib.suppress(BadCall):  # a malformed call stays in the text
-                self._data.tool_calls.append(hermes.parsed(span.body))
-                head, _, tail = content.rpartition(text[span.start : span.end])
-                content = head + tail
-        if not calls and self._toolbox.skip_special_tokens:
-            content = tokenizer.decode(ids)
-        message: dict[str, Any] = {"role": "assistant", "content": content}
-        if self._data.tool_calls:
-            message["tool_calls"] = [call.in_openai_form() for call in self._data.tool_calls]
+        most = self._config.max_parallel_calls
+        parsed = self._toolbox.parser.parse(turn.token_ids, prompt_ids, self._schemas)
+        message = parsed.message(most)
+        if not parsed.calls and self._toolbox.skip_special_tokens and message["content"] == parsed.text:
+            ids = turn.token_ids[:-1] if self._ends_with_stop_token() else turn.token_ids
+            message["content"] = self._toolbox.tokenizer.decode(ids)
+        self._data.tool_calls = [call.function for call in parsed.calls[:most] if call.function]
         self._data.messages.append(message)
-        return calls
+        return parsed.calls
 
     def _ends_with_stop_token(self) -> bool:
         ids = self._data.response_ids
         return bool(ids) and ids[-1] in self._toolbox.tokenizer.stop_ids
 
-    async def _tool_replies(self, calls: list[hermes.CallSpan]) -> Messages:
-        replies = await asyncio.gather(*(self._call(call.body) for call in calls))
+    async def _tool_replies(self, calls: list[WrittenCall]) -> Messages:
+        replies = await asyncio.gather(*(self._call(call.function) for call in calls))
         messages = []
-        for reply in replies:
+        for call, reply in zip(calls, replies, strict=True):
             if reply.reward is not None:
                 self._data.tool_rewards.append(reply.reward)
-            messages.append({"role": "tool", "name": reply.tool, "content": self._shortened(reply.text)})
+            message = {"role": "tool", "name": reply.tool, "content": self._shortened(reply.text)}
+            if call.function and call.function.id:
+                message["tool_call_id"] = call.function.id
+            messages.append(message)
         return messages
 
-    async def _call(self, body: str) -> ToolReply:
-        try:
-            call = hermes.parsed(body)
-        except BadCall as error:
+    async def _call(self, call: FunctionCall | None) -> ToolReply:
+        if call is None:
             self.server_manager.calls.append(Call("", "mistake"))
-            return ToolReply("", f"Error: {error}", reward=None)
+            return ToolReply("", f"Error: a call must be {self._toolbox.parser.format.form}", reward=None)
         if call.name not in self._tools:
             self.server_manager.calls.append(Call("", "mistake"))
             return ToolReply("", f"Error: there is no tool {call.name!r}; there are {', '.join(self._tools)}", 0.0)
@@ -163,9 +156,13 @@ class ToolLoop(AgentLoopBase):
     def _add_replies(self, replies: Messages) -> bool:
         """False if they would leave the model no token."""
         data = self._data
-        # As in verl, the template is not told the tools' names.
-        nameless = [{"role": reply["role"], "content": reply["content"]} for reply in replies]
-        ids = self._toolbox.tokenizer.after_turn(nameless)
+        tokenizer = self._toolbox.tokenizer
+        shown = [dict(reply) for reply in replies]
+        for reply in shown:
+            # As in verl, the template is not told the tools' names, unless it needs them.
+            if not tokenizer.replies_need_calls or not reply.get("name"):
+                reply.pop("name", None)
+        ids = tokenizer.after_turn(shown)
         if not self._ends_with_stop_token():  # a stop string ended the turn, or one of `stop_token_ids`
             terminator = self._toolbox.terminator_before(replies[0]["role"])
             if data.response_ids[-1:] != terminator[-1:]:

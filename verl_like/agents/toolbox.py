@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.distributed import Store
 
+from verl_like.agents.formats.parser import ToolCallParser
 from verl_like.agents.interactions import load_interactions
 from verl_like.agents.limits import CallLimits
 from verl_like.agents.tools import BaseTool, load_tools
@@ -19,6 +20,7 @@ class Toolbox:
         self.config = config.rollout.multi_turn
         self.skip_special_tokens = config.reward.skip_special_tokens
         self.tokenizer = tokenizer
+        self.parser = ToolCallParser(tokenizer, self.config)
         self.tools = load_tools(self.config)
         self._schemas = {name: tool.tool_schema.for_template() for name, tool in self.tools.items() if tool.tool_schema}
         self.interactions = load_interactions(self.config)
@@ -55,5 +57,5 @@ class Toolbox:
 
     def terminator_before(self, role: str) -> list[int]:
         """The ids with which the template ends a turn of the model when a message of this role follows."""
-        terminator = self.tokenizer.terminators.of(False, role)
+        terminator = self.tokenizer.terminator_before(role)
         return self.tokenizer.encode([terminator], [True])[0]

@@ -9,8 +9,8 @@ from typing import Any
 
 from transformers import AutoProcessor, AutoTokenizer
 
-from verl_like.data.template import BREAK, MARK, QUESTION, ChatTemplate, Messages
-from verl_like.data.terminators import Terminators
+from verl_like.data.template import BREAK, CALL_ID, MARK, NEXT_MARK, QUESTION, ChatTemplate, Messages
+from verl_like.data.terminators import CALL, CALLING_TURN, PLAIN_TURN, Terminators, marked_call
 from verl_like.errors import InputError
 
 __all__ = ["MARK", "Messages", "Tokenizer"]
@@ -68,17 +68,43 @@ class Tokenizer:
     def after_turn(self, replies: Messages) -> list[int]:
         """What follows the model's stop token: the template's glue, the replies as text, and the next turn's start."""
         role = replies[0]["role"]
-        replies = [reply | {"content": self.as_text(reply["content"])} for reply in replies]
-        text = self.render([QUESTION, {"role": "assistant", "content": MARK}, *replies])
-        _, mark, rest = text.partition(MARK)
+        replies = [reply | {"content": self._content_as_text(reply["content"])} for reply in replies]
+        turn = PLAIN_TURN
+        if self._follows_a_call(role):
+            replies = [{"name": "tool", "tool_call_id": f"{index:09}"} | reply for index, reply in enumerate(replies)]
+            calls = [{"id": reply["tool_call_id"], "function": {"name": reply["name"]}} for reply in replies]
+            turn = CALLING_TURN | {"tool_calls": [marked_call(CALL | call) for call in calls]}
+        marks = self.template.try_render([QUESTION, turn]).count(MARK) or 1
+        *before, rest = self.render([QUESTION, turn, *replies]).split(MARK, marks)
         marked_replies = sum(reply["content"] == MARK for reply in replies)
-        if not mark or rest.count(MARK) < marked_replies:
+        if not before or rest.count(MARK) < marked_replies:
             raise InputError(f"The chat template cannot show a {role} message after a turn of the model.")
-        terminator = self.terminators.of(False, role)
+        terminator = self.terminator_before(role)
         if terminator:
             rest = rest.split(terminator, 1)[-1]
         rest = rest.encode(errors="replace").decode()  # a reply may hold half of a surrogate pair
         return self.encode([rest], [True])[0]
+
+    def terminator_before(self, role: str) -> str:
+        """With which the template ends a turn of the model when a message of this role follows."""
+        return self.terminators.of(self._follows_a_call(role), role)
+
+    @cached_property
+    def replies_need_calls(self) -> bool:
+        """Some templates, such as gpt-oss's, show a tool's reply only after its call, and name the tool in it."""
+        reply = {"role": "tool", "content": NEXT_MARK}
+        if NEXT_MARK in self.template.try_render([QUESTION, PLAIN_TURN, reply]):
+            return False
+        named = reply | {"name": "f", "tool_call_id": CALL_ID}
+        return NEXT_MARK in self.template.try_render([QUESTION, CALLING_TURN, named])
+
+    def _follows_a_call(self, role: str) -> bool:
+        return role == "tool" and self.replies_need_calls
+
+    def _content_as_text(self, content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+        if isinstance(content, str):
+            return self.as_text(content)
+        return [part | {"text": self.as_text(part["text"])} if "text" in part else part for part in content]
 
     def image_tokens(self, image: Any) -> list[int]:
         """What an image's placeholder grows to. Only its size matters, and processing it can take half a second."""

@@ -1,0 +1,1 @@
+"""How models write their tool calls. `parser.ToolCallParser` is the way in."""
