@@ -6,11 +6,13 @@ A launch has one override a line, under a comment that says where it is from.
 import csv
 import os
 import re
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from support.agents import gsm8k_rows, tool_file
+from support.launches import kind_of
 from support.models import tiny, tiny_caller, tiny_judge
 from support.runs import column, toy_rows, train, write_rows
 from support.vision import pictured_rows, tiny_vlm
@@ -23,8 +25,7 @@ if not os.environ.get("VERL_REFERENCE"):
 
 A = "actor_rollout_ref"
 REFERENCE = Path(os.environ["VERL_REFERENCE"])
-LAUNCHES = sorted(path.stem for path in REFERENCE.glob("launches/*.txt"))
-ASYNCHRONOUS = sorted(path.stem for path in REFERENCE.glob("launches-next/async_*.txt"))
+LAUNCHES = sorted(path.stem for path in REFERENCE.glob("launches*/*.txt"))
 STAND_IN = """
 from verl.utils.dataset import RLHFDataset
 
@@ -45,10 +46,11 @@ def arguments_of(name):
     return [*re.findall(r"--config-name=\w+", origin), *overrides]
 
 
-def scaled_down(name, folder):
+def scaled_down(name, folder, cleanups):
     """Another model, data, sizes and paths, and stand-ins for the files that the launch names."""
     config = load_config(parse_settings(arguments_of(name)))
-    vision, agents = "VL" in config.actor_rollout_ref.model.path, config.rollout.multi_turn
+    vision = re.search(r"VL|Qwen3\.5", config.actor_rollout_ref.model.path)
+    agents = config.rollout.multi_turn
     model = tiny_vlm() if vision else tiny_caller() if agents.on else tiny()
     rows = write_rows(
         folder / "rows.jsonl",
@@ -79,10 +81,12 @@ def scaled_down(name, folder):
         changes.append(f"reward.reward_model.model_path={tiny_judge()}")
     if config.trainer.v1.is_separate:
         changes.append("rollout.n_gpus_per_node=2")
+    if hasattr(kind_of(name), "changes"):
+        changes += kind_of(name).changes(config, folder, cleanups)
     return parse_settings([*arguments_of(name), *changes])
 
 
-@pytest.mark.parametrize("name", LAUNCHES + ASYNCHRONOUS)
+@pytest.mark.parametrize("name", LAUNCHES)
 def test_a_launch_is_accepted(name):
     assert load_config(parse_settings([*arguments_of(name), "trainer.dry_run=config"])).trainer.dry_run == "config"
 
@@ -107,18 +111,19 @@ def test_every_key_that_three_scripts_set_is_known():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "count"),
-    [*((name, 2) for name in LAUNCHES + ASYNCHRONOUS), ("v061_multiturn_tool", 1), ("v061_multiturn_tool", 3)],
+    [*((name, 2) for name in LAUNCHES), ("v061_multiturn_tool", 1), ("v061_multiturn_tool", 3)],
 )
 def test_a_launch_trains_two_steps(pool, tmp_path, name, count):
-    settings = scaled_down(name, tmp_path)
-    config = load_config(settings)
-    size = 2 if count == 2 <= config.rollout.tensor_model_parallel_size else 1
-    steps = train(
-        pool(count, vllm=size * (config.rollout.name == "vllm" or config.rollout.tensor_model_parallel_size > 1)),
-        settings,
-    )
+    with ExitStack() as cleanups:
+        settings = scaled_down(name, tmp_path, cleanups)
+        config = load_config(settings)
+        size = 2 if count == 2 <= config.rollout.tensor_model_parallel_size else 1
+        runs_vllm = config.rollout.name == "vllm" or config.rollout.tensor_model_parallel_size > 1
+        steps = train(pool(count, vllm=size if runs_vllm else 0), settings)
     assert len(column(steps, "actor/grad_norm")) == 2
     alarms = column(steps, "training/rollout_alarm")
     assert alarms == [0, 0] or (alarms == [0] and config.trainer.v1.is_async)  # a batch may have no fresh token
     if config.rollout.multi_turn.tool_config_path:
         assert sum(column(steps, "tools/calc_gsm8k_reward/calls")) > 0
+    if hasattr(kind_of(name), "check"):
+        kind_of(name).check(steps)
