@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -37,6 +37,17 @@ def _lengths_of(rows: Rows) -> Tensor:
     return torch.tensor([len(array) for array in rows.arrays], dtype=torch.int64)
 
 
+class Extra(NamedTuple):
+    """Arrays of any length. They may be shared with others, and are never written to."""
+
+    of_responses: Sequence[np.ndarray]
+    of_prompts: Sequence[np.ndarray] = ()  # empty, or one for each prompt
+
+    def select(self, samples: Tensor, groups: Tensor) -> "Extra":
+        of_prompts = [self.of_prompts[group] for group in groups.tolist()] if self.of_prompts else []
+        return Extra([self.of_responses[sample] for sample in samples.tolist()], of_prompts)
+
+
 class Column:
     """A named tensor of a batch."""
 
@@ -63,6 +74,9 @@ class Batch:
     Internal: on the driver, the built-in step keeps its token columns in `deferred`, and not in `tokens`. Reading one
     of them builds it anew for the whole batch, so the step reads them in `slices`. A rank and a user's function only
     ever get a batch that has been `joined`.
+
+    Internal: `extras` hold what has no fixed size for each token, or covers the prompts too (see `extras.py`). They
+    follow their samples like columns, and `keep` knows them by name.
     """
 
     prompt_ids: Tensor  # [all prompt tokens]
@@ -71,6 +85,7 @@ class Batch:
     tokens: TensorDict  # [T]
     pictures: tuple[tuple[EncodedImage, ...], ...] = ()  # the images of each prompt; empty if no prompt has any
     deferred: Mapping[str, Deferred] = field(default_factory=dict)
+    extras: Mapping[str, Extra] = field(default_factory=dict)
 
     ids = SampleColumn()  # the sample's place in the batch that it was created in; it survives every selection
     groups = SampleColumn()  # index of its prompt
@@ -212,6 +227,10 @@ class Batch:
     def with_pictures(self, pictures: Sequence[tuple[EncodedImage, ...]]) -> Self:
         return replace(self, pictures=tuple(pictures) if any(pictures) else ())
 
+    def with_extra(self, name: str, of_responses: Sequence[np.ndarray], of_prompts: Sequence[np.ndarray] = ()) -> Self:
+        """Internal."""
+        return replace(self, extras={**self.extras, name: Extra(of_responses, of_prompts)})
+
     def without(self, *token_columns: str) -> Self:
         deferred = {name: column for name, column in self.deferred.items() if name not in token_columns}
         return replace(self, tokens=self.tokens.exclude(*token_columns), deferred=deferred)
@@ -224,6 +243,7 @@ class Batch:
             samples=self.samples.select(*names, strict=False),
             tokens=self.tokens.select(*names, strict=False),
             deferred={name: column for name, column in self.deferred.items() if name in names},
+            extras={name: extra for name, extra in self.extras.items() if name in names},
         )
 
     def select(self, samples: Tensor | Sequence[int]) -> Self:
@@ -246,6 +266,7 @@ class Batch:
             samples=TensorDict(sample_columns, [len(index)]),
             tokens=TensorDict(token_columns, [int(lengths.sum())]),
             deferred={name: column.select(index) for name, column in self.deferred.items()},
+            extras={name: extra.select(index, used_groups) for name, extra in self.extras.items()},
         ).with_pictures(images)
 
     @cached_property

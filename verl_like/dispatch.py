@@ -7,6 +7,7 @@ import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -50,11 +51,12 @@ class Output:
     sums: dict[str, float]
     shared: dict[str, float]  # equal on every rank
     samples: dict[str, Tensor] = field(default_factory=dict)
+    extras: dict[str, list[np.ndarray]] = field(default_factory=dict)  # internal: one array for each sample
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Token columns travel as NumPy arrays, which Ray reads straight from its store. A tensor is copied twice."""
         arrays = {name: column.detach().cpu().numpy() for name, column in self.tokens.items()}
-        return _received, (arrays, self.sums, self.shared, self.samples)
+        return _received, (arrays, self.sums, self.shared, self.samples, self.extras)
 
 
 def _received(arrays: dict[str, np.ndarray], *others: Any) -> Output:
@@ -140,7 +142,13 @@ def _gathered(dealt: list[list[int]], lengths: list[int], outputs: list[Output])
         sums={name: sum(out.sums[name] for out in outputs) for name in first.sums},
         shared=first.shared,
         samples={name: _in_order([out.samples[name] for out in outputs], dealt, one_each) for name in first.samples},
+        extras={name: _arrays_in_order([out.extras[name] for out in outputs], dealt) for name in first.extras},
     )
+
+
+def _arrays_in_order(of_shares: list[list[np.ndarray]], dealt: list[list[int]]) -> list[np.ndarray]:
+    by_sample = dict(zip(chain(*dealt), chain(*of_shares), strict=True))
+    return [by_sample[sample] for sample in range(len(by_sample))]
 
 
 def _in_order(columns: list[Tensor], dealt: list[list[int]], sizes: list[int]) -> Tensor:

@@ -36,6 +36,11 @@ class Request:
     def encoded_images(self) -> tuple[EncodedImage, ...]:
         return self.images.pictures if self.images else ()
 
+    @property
+    def first_new_route(self) -> int:
+        """The first position whose route no earlier part of the response has. Its last token was not yet an input."""
+        return len(self.prompt_ids) + len(self.drawn_ids) - 1 if len(self.drawn_ids) else 0
+
     def tokens_left(self, max_length: int) -> int:
         """The most that an engine with this length limit may still draw."""
         return min(self.max_tokens, max_length - len(self.prompt_ids)) - len(self.drawn_ids)
@@ -56,6 +61,9 @@ class Completion:
     token_ids: np.ndarray  # with the stop token, if one was sampled
     log_probs: np.ndarray | None  # under the distribution that was sampled: after all that `Sampling` does
     finish_reason: FinishReason
+    # Where `Sampling` asks for them, and a token was drawn. `verl_like.extras` describes both.
+    routes: np.ndarray | None = field(default=None, kw_only=True)  # from the request's `first_new_route` on
+    kept_ids: np.ndarray | None = field(default=None, kw_only=True)
 
 
 class Engine(Protocol):

@@ -50,15 +50,22 @@ class Drawn:
         second = self.completion
         if not len(second.token_ids):
             return Drawn(replace(first, finish_reason=second.finish_reason), earlier.versions)
-        log_probs = None
-        if first.log_probs is not None and second.log_probs is not None:
-            log_probs = np.concatenate([first.log_probs, second.log_probs])
-        whole = replace(second, token_ids=np.concatenate([first.token_ids, second.token_ids]), log_probs=log_probs)
+        whole = replace(
+            second,
+            token_ids=np.concatenate([first.token_ids, second.token_ids]),
+            log_probs=_joined(first.log_probs, second.log_probs),
+            routes=_joined(first.routes, second.routes),
+            kept_ids=_joined(first.kept_ids, second.kept_ids),
+        )
         return Drawn(whole, merged(earlier.versions + self.versions))
 
     def resuming(self, request: Request) -> Request:
         """The request for the rest of this response."""
         return replace(request, drawn_ids=self.completion.token_ids)
+
+
+def _joined(first: np.ndarray | None, second: np.ndarray | None) -> np.ndarray | None:
+    return None if first is None or second is None else np.concatenate([first, second])
 
 
 @dataclass(frozen=True)

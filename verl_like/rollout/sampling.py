@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,6 +10,11 @@ from pydantic import ValidationError
 from verl_like.config.rollout import RolloutConfig, SamplingConfig
 from verl_like.config.sampling_keys import rule_for_parameter
 from verl_like.errors import InputError
+from verl_like.extras import TIED_IDS
+
+# With `keep_sampling_mask`: the top-k that applies where none is set, and the largest one.
+DEFAULT_KEPT = 128
+MOST_KEPT = 1024
 
 
 @dataclass(frozen=True)
@@ -24,12 +29,14 @@ class Sampling:
     repetition_penalty: float = 1.0
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
+    reports_routes: bool = False
+    reports_kept: bool = False
 
     @classmethod
     def of(cls, config: SamplingConfig, ignore_eos: bool = False) -> "Sampling":
         if not (config.do_sample and config.temperature):
             config = config.model_copy(update={"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0})
-        return cls(
+        sampling = cls(
             temperature=config.temperature,
             top_k=max(config.top_k, 0),
             top_p=config.top_p,
@@ -39,10 +46,23 @@ class Sampling:
             stop=config.stop or (),
             stop_token_ids=config.stop_token_ids or (),
         )
+        if isinstance(config, RolloutConfig):
+            return sampling._reporting(bool(config.enable_rollout_routing_replay), config.keep_sampling_mask)
+        return sampling
+
+    def _reporting(self, routes: bool, kept: bool) -> "Sampling":
+        """The kept ids travel with each token, so top-k must bound their number."""
+        sampling = replace(self, reports_routes=routes, reports_kept=kept)
+        if not kept or not self.cuts:
+            return sampling
+        if self.top_k > MOST_KEPT:
+            raise InputError(f"top_k={self.top_k}: with rollout.keep_sampling_mask, it can be at most {MOST_KEPT}.")
+        return replace(sampling, top_k=self.top_k or DEFAULT_KEPT)
 
     def with_parameters(self, parameters: Mapping[str, Any]) -> "Sampling":
         """Changed by an agent loop's `sampling_params`, which have vLLM's names. Each is obeyed or refused."""
         settings = asdict(self)
+        del settings["reports_routes"], settings["reports_kept"]
         for name, value in parameters.items():
             if value is None:
                 continue
@@ -57,24 +77,35 @@ class Sampling:
             problem = error.errors()[0]
             name = str(problem["loc"][0])
             raise InputError(f"sampling_params has {name}={settings[name]!r}: {problem['msg']}.") from None
-        return Sampling.of(config, ignore_eos)
+        return Sampling.of(config, ignore_eos)._reporting(self.reports_routes, self.reports_kept)
 
     @property
     def penalises(self) -> bool:
         return self.repetition_penalty != 1
 
     @property
+    def cuts(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
+
+    @property
+    def kept_width(self) -> int:
+        """The most kept ids that the engine reports for a token. 0: it reports none."""
+        return self.top_k + TIED_IDS if self.reports_kept and self.cuts else 0
+
+    @property
     def truncates(self) -> bool:
-        """Whether the engine's log-probs are higher than the model's, because other tokens lose probability.
+        """Whether the engine's log-probs are higher than the trainer's, because other tokens lose probability.
 
         Under a penalty, that holds only for the tokens outside `repeats.repeated_tokens`.
         """
-        return self.top_k > 0 or self.top_p < 1 or self.min_p > 0 or self.penalises
+        return (self.cuts and not self.reports_kept) or self.penalises
 
     def describe(self, models_stop_ids: Sequence[int]) -> str:
         parts = [f"temperature {self.temperature:g}", f"top-k {self.top_k or 'off'}", f"top-p {self.top_p:g}"]
         if self.min_p:
             parts.append(f"min-p {self.min_p:g}")
+        if self.kept_width:
+            parts.append("renormalised in training")
         if self.penalises:
             parts.append(f"repetition penalty {self.repetition_penalty:g}")
         stop_ids = self.stop_ids(models_stop_ids)

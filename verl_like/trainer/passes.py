@@ -12,13 +12,14 @@ from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.deferred import Rows
 from verl_like.dispatch import Output
+from verl_like.extras import KEPT_IDS, ROUTES
 
 CALL_TOKENS = 2**22  # fewer are not worth a call of their own
 
 
 def parts_for_calls(batch: Batch, config: Config) -> Iterator[Batch]:
-    """With only what a forward pass reads."""
-    return batch.keep(()).parts(CALL_TOKENS, config.actor.ppo_mini_batch_size or 1)
+    """With only what a forward pass may read."""
+    return batch.keep((ROUTES, KEPT_IDS)).parts(CALL_TOKENS, config.actor.ppo_mini_batch_size or 1)
 
 
 def column_from(forward: Callable[[Batch], Output], name: str, batch: Batch, config: Config) -> Rows:

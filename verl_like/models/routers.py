@@ -1,0 +1,112 @@
+"""The routers of a mixture of experts: finding them, noting their choices, and choosing in their place."""
+
+import copy
+import itertools
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from verl_like.models.blocks import blocks_of
+
+ROUTER_NAMES = ("gate", "router")  # of the module beside `experts`
+PROBE_TOKENS = 16
+
+
+def routers_of(model: Any) -> dict[int, nn.Module]:
+    """By the index of their block. A dense block has none."""
+    routers = {}
+    for index, block in enumerate(blocks_of(model)):
+        for module in block.modules():
+            children = dict(module.named_children())
+            names = [name for name in ROUTER_NAMES if name in children]
+            if names and "experts" in children:
+                routers[index] = children[names[0]]
+    return routers
+
+
+@dataclass(frozen=True)
+class GateRule:
+    """How a router weighs the experts that are chosen, given its first output."""
+
+    scoring: Literal["softmax", "sigmoid", "as given"]
+    normalised: bool
+
+    def weights(self, router: nn.Module, logits: Tensor, experts: Tensor) -> Tensor:
+        """[tokens, k] for the `experts`, [tokens, k]."""
+        scores = logits.float()
+        if self.scoring == "softmax":
+            scores = scores.softmax(-1)
+        elif self.scoring == "sigmoid":
+            scores = scores.sigmoid()
+        weights = scores.gather(1, experts)
+        if self.normalised:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        if hasattr(router, "per_expert_scale"):
+            weights = weights * router.get_parameter("per_expert_scale")[experts]
+        return weights * getattr(router, "routed_scaling_factor", 1.0)
+
+
+@torch.no_grad()
+def gate_rule(skeleton: Any) -> GateRule | None:
+    """The rule that gives the model's own gate weights, on a copy of a router with random parameters. None: no rule."""
+    routers = list(routers_of(skeleton).values())
+    if len({type(router) for router in routers}) != 1:
+        return None
+    hidden_size = skeleton.config.get_text_config().hidden_size
+    generator = torch.Generator().manual_seed(0)
+    router = copy.deepcopy(routers[0]).to_empty(device="cpu").float().eval()
+    for tensor in itertools.chain(router.parameters(), router.buffers()):
+        spread = hidden_size**-0.5 if tensor.ndim == 2 else 1.0
+        tensor.copy_(spread * torch.randn(tensor.shape, generator=generator))
+    try:
+        logits, weights, experts = router(torch.randn(PROBE_TOKENS, hidden_size, generator=generator))
+    except (TypeError, ValueError):  # it takes other arguments, or gives other results
+        return None
+    if experts.dtype != torch.int64 or experts.shape != weights.shape:
+        return None
+    for scoring, normalised in itertools.product(("softmax", "sigmoid", "as given"), (True, False)):
+        rule = GateRule(scoring, normalised)  # type: ignore[arg-type]
+        if torch.allclose(rule.weights(router, logits, experts), weights, rtol=1e-4):
+            return rule
+    return None
+
+
+class Tap:
+    """One router's choices in the last forward pass, each [tokens, k]. A recomputed pass finds `forced` unchanged."""
+
+    own: Tensor
+    used: Tensor
+
+    def __init__(self, rule: GateRule | None) -> None:
+        self.rule = rule
+        self.forced: Tensor | None = None  # -1 leaves a token to the router
+
+
+def tap_routers(model: Any, rule: GateRule | None = None) -> dict[int, Tap]:
+    """By the index of their block. Without a `rule`, the taps only listen."""
+    taps = {}
+    for index, router in routers_of(model).items():
+        taps[index] = Tap(rule)
+        router.tap = taps[index]  # type: ignore[assignment]
+        router.__class__ = _tapped_class(type(router))
+    return taps
+
+
+@cache
+def _tapped_class(base: Any) -> type[nn.Module]:
+    """A class, and not a hook: compiled blocks do not look for hooks, and the reference shares them with the actor."""
+
+    def forward(self: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits, weights, experts = base.forward(self, hidden)
+        tap = self.tap
+        tap.own = experts
+        if tap.forced is not None:
+            experts = torch.where(tap.forced < 0, experts, tap.forced)
+            weights = tap.rule.weights(self, logits, experts).to(weights.dtype)
+        tap.used = experts
+        return logits, weights, experts
+
+    return type(base.__name__, (base,), {"forward": forward})
