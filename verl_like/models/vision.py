@@ -11,8 +11,7 @@ from transformers import AutoProcessor
 
 from verl_like.images import EncodedImage
 from verl_like.models.attention import to_device
-
-FAMILIES = ("qwen2_5_vl", "qwen3_vl", "idefics3")  # the last is SmolVLM's
+from verl_like.models.families import family_of
 
 
 class ImageSpan(NamedTuple):
@@ -29,7 +28,7 @@ class ProcessedImage(NamedTuple):
 
 
 def has_vision(config: Any) -> bool:
-    return config.model_type in FAMILIES
+    return family_of(config).sees_images and getattr(config, "vision_config", None) is not None
 
 
 def image_parts(model: Any) -> dict[str, nn.Module]:

@@ -116,7 +116,9 @@ class CachedModel:
             prefix.shift = shift
         return images
 
-    def next_logits(self, tokens: Tensor, lengths: Tensor, shifts: Tensor, table: Tensor) -> Tensor:
+    def next_logits(
+        self, tokens: Tensor, lengths: Tensor, shifts: Tensor, table: Tensor, states: Tensor | None = None
+    ) -> Tensor:
         """The output layer's raw result after one more token per row."""
         positions = lengths.clamp(max=self._last_position)  # a row runs on to the end of the round in which it ends
         if self._vision:

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-SCRATCH = 0  # the page that padding rows write to
+SCRATCH = 0  # the page that padding rows write to, and their row of the recurrent states
+PREFIX_STATE = 1  # the row with the states after the last prefix, for the rest of a group that was admitted in part
+FIRST_STATE = 2  # each slot has one row from here on
 
 
 class Pages:

@@ -11,7 +11,7 @@ import numpy as np
 
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.engine import Completion, FinishReason, Request, check_lengths
-from verl_like.rollout.native.pages import SCRATCH, Pages
+from verl_like.rollout.native.pages import FIRST_STATE, SCRATCH, Pages
 from verl_like.rollout.native.prefills import Admission, PageCopy, PartialCopy, Prefix, Run
 from verl_like.rollout.stop_strings import StopStrings
 
@@ -22,6 +22,7 @@ SLOT = np.dtype(
         ("token", np.int64),  # the last known one
         ("length", np.int64),  # tokens in the cache
         ("shift", np.int64),  # of its positions, which images can leave behind its length
+        ("state", np.int64),  # the row of its recurrent states
         ("seed", np.int64),
         ("top_k", np.int64),
         ("temperature", np.float32),
@@ -246,6 +247,7 @@ class Scheduler:
             "token": ids[-1],
             "length": len(ids) - 1,
             "shift": 0,
+            "state": FIRST_STATE + slot,
             "seed": request.seed,
             "top_k": sampling.top_k,
             "temperature": sampling.temperature,
