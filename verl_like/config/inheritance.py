@@ -18,7 +18,7 @@ ROLLOUT = "actor_rollout_ref.rollout."
 CORRECTION = "algorithm.rollout_correction."
 FLASH_RL = {"bf16": None, "fp8": "fp8", "fp8_vllm": "fp8", "fp8_fast": "fp8", "fp8_vllm_fast": "fp8"}
 READ_BY_WORKERS = expand(
-    "A.{actor.policy_loss.loss_mode,rollout.agent.agent_loop_config_path,"
+    "A.{actor.policy_loss.loss_mode,rollout.agent.{agent_loop_config_path,function,environment},"
     "rollout.multi_turn.{tool_config_path,function_tool_path,interaction_config_path}}"
 )
 
@@ -55,6 +55,7 @@ def inherited(config: Config, given: Collection[str]) -> dict[str, Any]:
     if_null(ROLLOUT + "val_kwargs.do_sample", bool(validation.temperature))
     for name in ("min_p", "repetition_penalty", "stop", "stop_token_ids"):
         if_null(f"{ROLLOUT}val_kwargs.{name}", values[ROLLOUT + name])
+    if_null(ROLLOUT + "agent.default_agent_loop", next(iter(config.rollout.agent.programs), None))
     if_null(ROLLOUT + "agent.default_agent_loop", "tool_agent" if config.rollout.multi_turn.on else "single_turn_agent")
     if_null(ROLLOUT + "quantization", _flash_rl_quantization(config))
     engine_differs = values[ROLLOUT + "quantization"] or config.rollout.repetition_penalty != 1
