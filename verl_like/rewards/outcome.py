@@ -9,7 +9,8 @@ from typing import Any, Literal
 from verl_like.config.reward import ShapingConfig
 from verl_like.errors import excerpt, users_traceback
 
-Failure = Literal["timeout", "error", "invalid", "fatal"]
+Failure = Literal["timeout", "error", "invalid", "outage", "fatal"]
+TRAJECTORY = "_trajectory"  # the entry of `Attempt.row` that a reward manager class asks for
 
 
 @dataclass(frozen=True)
