@@ -106,7 +106,7 @@ class RolloutConfig(SamplingConfig, LogProbConfig):
 
     @property
     def runs_agents(self) -> bool:
-        return self.multi_turn.on or bool(self.agent.agent_loop_config_path)
+        return self.multi_turn.on or self.agent.has_own_loops
 
     @property
     def greedy(self) -> SamplingConfig:
