@@ -1,16 +1,17 @@
 """The module that FSDP takes as its root: it embeds, decodes and runs the head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from verl_like.models.anchor import anchored
+from verl_like.models.heads import Readout
 from verl_like.models.packing import Packed
 from verl_like.models.vision import Images, has_vision, image_parameters
 from verl_like.parallel import ulysses
 
-Head = Callable[[Any, Tensor, Tensor], dict[str, Tensor]]
+Head = Callable[..., dict[str, Tensor]]  # of the model, the hidden states, the labels, and any readouts
 
 
 class PackedModel(nn.Module):
@@ -19,13 +20,14 @@ class PackedModel(nn.Module):
         self.model: Any = model
         self.head = head
 
-    def forward(self, packed: Packed) -> dict[str, Tensor]:
+    def forward(self, packed: Packed, readouts: Sequence[Readout] = ()) -> dict[str, Tensor]:
         """The head's outputs for every response token of the micro-batch; 0 where a token is not trained."""
         hidden = decode(self.model, packed.input_ids, packed.position_ids, packed.segments, packed.images)
-        outputs = self.head(self.model, hidden.index_select(0, packed.predictors), packed.labels)
+        outputs = self.head(self.model, hidden.index_select(0, packed.predictors), packed.labels, *readouts)
         columns = {}
         for name, output in outputs.items():
-            column = output.new_zeros(packed.num_response_tokens).index_copy(0, packed.places, output)
+            zeros = output.new_zeros(packed.num_response_tokens, *output.shape[1:])
+            column = zeros.index_copy(0, packed.places, output)
             if packed.group is not None:
                 column = ulysses.complete(column, packed.group)
             columns[name] = column
