@@ -17,6 +17,7 @@ ROW_COLUMNS = {
     "token": torch.int64,
     "length": torch.int64,
     "shift": torch.int64,
+    "state": torch.int64,
     "seed": torch.int64,
     "top_k": torch.int64,
     "temperature": torch.float32,
@@ -88,7 +89,7 @@ class Decoder:
     def _one_step(self, variant: Variant, adjustments: Adjustments | None = None) -> None:
         size = variant.rows
         rows = {name: column[:size] for name, column in self._rows.items()}
-        raw = self._model.next_logits(rows["token"], rows["length"], rows["shift"], self._table[:size])
+        raw = self._model.next_logits(rows["token"], rows["length"], rows["shift"], self._table[:size], rows["state"])
         if adjustments:
             tokens, log_probs = self._sampler.adjusted(raw, rows, variant.most_k, variant.uses_top_p, adjustments)
         else:
