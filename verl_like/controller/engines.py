@@ -41,8 +41,10 @@ class Engines(Protocol):
 class EngineGroup(WorkerGroup):
     """The engines in one pool. `call` runs while they serve."""
 
+    role = "rollout"
+
     def __init__(self, pool: ResourcePool, worker_class: type[EngineWorker], *arguments: Any) -> None:
-        super().__init__(pool, "rollout", worker_class, *arguments)
+        super().__init__(pool, self.role, worker_class, *arguments)
         self.call: Call | None = None
         self._told_to_pause = False
         self.engines = range(self._pool.size // self._share_size)
