@@ -67,3 +67,12 @@ def converted(model: Any, stored: dict[str, Any], wanted: Collection[str]) -> It
             converter.add_tensor(name, part.key, part.pattern, stored[part.key][...])
         for target, tensor in converter.convert(name, model=model, config=model.config).items():
             yield target, tensor[0] if isinstance(tensor, list) else tensor
+
+
+def choose_experts_function(experts: Any, name: str) -> None:
+    """`set_experts_implementation` would also change a wrapper's other parts."""
+    experts.config._experts_implementation = name
+
+
+def gated_activation(experts: Any, gates_and_values: Tensor) -> Tensor:
+    return experts._apply_gate(gates_and_values)
