@@ -42,6 +42,8 @@ class ShardingConfig(Section):
     """Keep weights, gradients and optimizer in host memory even while computing."""
     fsdp_size: Annotated[int, Field(ge=-1)] = -1
     """Ranks that share one copy of the model; -1 is all."""
+    expert_parallel_size: Count | None = None
+    """Adjacent ranks that divide a mixture's experts among them, and send each other tokens. Unset: planned."""
     reshard_after_forward: bool | None = None
     """False keeps gathered weights until the end of a mini-batch and reduces gradients once. Unset: planned."""
 

@@ -42,6 +42,8 @@ def _pool(hardware: Hardware) -> str:
 
 def _model(plan: ModelPlan) -> Iterator[str]:
     yield f"sharded over {plan.shard_size}"
+    if plan.expert_parallel > 1:
+        yield f"expert parallelism {plan.expert_parallel}"
     if plan.sequence_parallel > 1:
         yield f"Ulysses {plan.sequence_parallel}"
     if plan.trained:

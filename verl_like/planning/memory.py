@@ -9,6 +9,7 @@ from verl_like.planning.plan import GIB, EnginePlan, Hardware, ModelPlan, ModelS
 BYTES = {"bfloat16": 2, "float32": 4}
 HEAD_CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**24}
 PAGE_TOKENS = {"cuda": 64, "cpu": 16}
+UNEVEN_LOAD = 1.5  # the tokens that the busiest rank's experts get under expert parallelism, relative to the mean
 
 
 def usable_bytes(hardware: Hardware, communicates: bool) -> float:
@@ -40,13 +41,13 @@ class ModelMemory:
 
     @property
     def gradients(self) -> float:
-        return self.trained_parameters * BYTES[self.plan.master_dtype] / self.plan.shard_size
+        return self.trained_parameters * BYTES[self.plan.master_dtype] / self.plan.shard_size * self._uneven_shards
 
     @property
     def weights(self) -> float:
         """Trained weights take as much as their gradients. Frozen ones are kept in the compute type."""
         frozen_parameters = self.shape.parameters - self.trained_parameters
-        return self.gradients + frozen_parameters * self._value_bytes / self.plan.shard_size
+        return self.gradients + frozen_parameters * self._value_bytes / self.plan.shard_size * self._uneven_shards
 
     @property
     def optimizer(self) -> float:
@@ -75,11 +76,16 @@ class ModelMemory:
         """What one block saves for the backward pass, per token. Compiled blocks recompute their cheap parts."""
         shape = self.shape
         attention = 2 * shape.heads * shape.head_dim + 4 * shape.kv_heads * shape.head_dim
+        attention = max(attention, 2 * shape.delta.channels + 4 * shape.delta.values)
         values = 4 * shape.hidden + attention + 3 * shape.intermediate
         if not self.plan.compile:
-            values += 6 * shape.hidden + shape.intermediate
-        if shape.has_experts:
-            values += 2 * shape.intermediate + 16 * shape.hidden  # the tokens, copied for each of their experts
+            values += 6 * shape.hidden + shape.intermediate + 6 * shape.delta.values
+        copies = shape.experts.per_token * shape.hidden  # of a token, one for each of its experts
+        values += 2 * copies  # the experts' inputs and outputs
+        if self.plan.expert_parallel > 1:  # the experts' part is not compiled there
+            values += int(UNEVEN_LOAD * (copies + 4 * shape.intermediate)) - (copies + 3 * shape.intermediate)
+        if shape.has_experts and not shape.experts.count:
+            values += 2 * shape.intermediate + 16 * shape.hidden
         return values * self._value_bytes
 
     @property
@@ -92,7 +98,7 @@ class ModelMemory:
         shape = self.shape
         head_gradient = shape.logits * shape.hidden * (4 + self._value_bytes)
         backward_pass = self._activations(tokens) + (self._head_chunk + head_gradient)
-        block_reduction = shape.block_parameters * (self._value_bytes + 8)
+        block_reduction = self._gathered_block * (self._value_bytes + 8)
         root_reduction = shape.root_parameters * (self._value_bytes + 4 + 4 / self.plan.shard_size)
         # The root's gradients are reduced last, when the activations are gone.
         return self._training_state + self._gathered + block_reduction + max(backward_pass, root_reduction)
@@ -116,7 +122,7 @@ class ModelMemory:
     def _training_state(self) -> float:
         state = 0 if self.plan.compute_from_host else self.weights + self.gradients + self.optimizer
         if self.plan.keep_gathered:
-            state += 4 * self.trained_parameters  # whole gradients, in float32
+            state += 4 * self._gathered_gradients  # whole gradients, in float32
             if self.plan.shard_size == 1:  # they take the place of the shards' gradients
                 state -= self.gradients
         return state
@@ -137,8 +143,33 @@ class ModelMemory:
     @property
     def _gathered(self) -> float:
         if self.plan.keep_gathered:
-            return self.shape.parameters * self._value_bytes
-        return (self.shape.root_parameters + 3 * self.shape.block_parameters) * self._value_bytes
+            return (self.shape.parameters - self._experts_elsewhere * self.shape.experts.layers) * self._value_bytes
+        return (self.shape.root_parameters + 3 * self._gathered_block) * self._value_bytes
+
+    @property
+    def _gathered_block(self) -> int:
+        return self.shape.block_parameters - self._experts_elsewhere
+
+    @property
+    def _gathered_gradients(self) -> int:
+        if self.trained_parameters < self.shape.experts.parameters:  # LoRA leaves the experts frozen
+            return self.trained_parameters
+        return self.trained_parameters - self._experts_elsewhere * self.shape.experts.layers
+
+    @property
+    def _experts_elsewhere(self) -> int:
+        """The parameters of one layer that this rank never gathers."""
+        parameters = self.shape.experts.layer_parameters
+        return parameters - parameters // self.plan.expert_parallel
+
+    @property
+    def _uneven_shards(self) -> float:
+        """The largest shard relative to the mean. Shards hold whole experts, so some ranks may get more."""
+        experts = self.shape.experts
+        if not experts.count:
+            return 1
+        excess = math.ceil(experts.count / self.plan.shard_size) * self.plan.shard_size / experts.count - 1
+        return 1 + excess * experts.parameters / self.shape.parameters
 
     @property
     def _head_chunk(self) -> int:
@@ -164,7 +195,12 @@ class EngineMemory:
     @property
     def per_cached_token(self) -> int:
         kv_heads = math.ceil(self.shape.kv_heads / self.plan.tensor_parallel)
-        return 2 * self.shape.layers * kv_heads * self.shape.head_dim * self._value_bytes
+        return 2 * self.shape.attention_layers * kv_heads * self.shape.head_dim * self._value_bytes
+
+    @property
+    def per_state(self) -> int:
+        """The recurrent states of one response."""
+        return self.shape.state_bytes // self.plan.tensor_parallel
 
     @property
     def per_row(self) -> int:
@@ -183,10 +219,12 @@ class EngineMemory:
     @property
     def workspace(self) -> float:
         shape = self.shape
-        prefill = self.plan.prefill_tokens * (8 * shape.hidden + 4 * shape.intermediate) * self._value_bytes
-        sampling = self.plan.max_requests * self.per_row
-        weight_sync = 2 * max(shape.block_parameters, shape.logits * shape.hidden) * self._value_bytes
-        return max(prefill + sampling, weight_sync)
+        widest = max(4 * shape.intermediate, 6 * shape.delta.channels) + 3 * shape.experts.per_token * shape.hidden
+        prefill = self.plan.prefill_tokens * (8 * shape.hidden + widest) * self._value_bytes
+        sampling = self.plan.max_requests * (self.per_row + 3 * 4 * shape.delta.state)
+        # A layer's experts are whole three times: as gathered, cut up under their stored names, and in vLLM's loader.
+        largest = max(2 * shape.block_parameters + shape.experts.layer_parameters, 2 * shape.logits * shape.hidden)
+        return max(prefill + sampling, largest * self._value_bytes)
 
     @property
     def idle(self) -> float:

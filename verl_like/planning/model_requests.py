@@ -1,5 +1,6 @@
 """What the settings ask of each model, before memory has a say."""
 
+import math
 from dataclasses import dataclass
 
 from verl_like.config import Config
@@ -23,6 +24,7 @@ class ModelRequest:
     keep_gathered: bool | None
     offload_weights: bool | None
     offload_optimizer: bool | None
+    expert_parallel: int | None = 1
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,7 @@ class ModelRequests:
             keep_gathered=keep_gathered,
             offload_weights=fsdp.param_offload,
             offload_optimizer=fsdp.optimizer_offload,
+            expert_parallel=self._expert_parallel(key, fsdp, shape, ceiling),
         )
 
     def _frozen(
@@ -129,10 +132,11 @@ class ModelRequests:
             keep_gathered=fsdp.reshard_after_forward is False,
             offload_weights=fsdp.param_offload,
             offload_optimizer=False,
+            expert_parallel=self._expert_parallel(key, fsdp, shape, ceiling),
         )
 
     def _compiles(self, shape: ModelShape) -> bool:
-        pays_off = self.hardware.device == "cuda" and not shape.has_experts
+        pays_off = self.hardware.device == "cuda" and shape.is_traceable
         return setting_or(self.config.actor.use_torch_compile, pays_off)
 
     def _log_prob_limits(self, role: LogProbConfig, sequence_parallel: int) -> Limits:
@@ -164,13 +168,32 @@ class ModelRequests:
             return self.hardware.ranks
         return group_size(f"fsdp_size of {key}", fsdp.fsdp_size, self.hardware.ranks, self.notes)
 
+    def _expert_parallel(self, role_key: str, fsdp: ShardingConfig, shape: ModelShape, plan: ModelPlan) -> int | None:
+        key = f"expert_parallel_size of {role_key}"
+        wanted = fsdp.expert_parallel_size
+        if not shape.experts.count:
+            if wanted and wanted > 1:
+                self.notes.append(f"No effect: {key} (the model has no experts that can be divided among devices).")
+            return 1
+        if wanted is None:
+            return None
+        size = group_size(key, wanted, math.gcd(shape.experts.count, plan.shard_size), notes=[])
+        if size != wanted:
+            self.notes.append(
+                f"{key}={wanted} must divide both {shape.experts.count} experts and the {plan.shard_size} device(s) "
+                f"that share a copy of the model; using {size}."
+            )
+        return size
+
     def _sequence_parallel(self, role_key: str, wanted: int, shape: ModelShape) -> int:
         key = f"{role_key}.ulysses_sequence_parallel_size"
         ranks = self.hardware.ranks
         size = group_size(key, wanted, ranks, self.notes)
-        if shape.heads % size:
-            valid = [n for n in range(1, shape.heads + 1) if shape.heads % n == 0 and ranks % n == 0]
-            raise InputError(
-                f"{key}={size} cannot split the model's {shape.heads} attention heads. Use one of {valid}."
-            )
+        heads = math.gcd(shape.heads, shape.delta.heads)
+        if heads % size:
+            valid = [n for n in range(1, heads + 1) if heads % n == 0 and ranks % n == 0]
+            kinds = f"{shape.heads} attention heads"
+            if shape.delta.heads:
+                kinds += f" and {shape.delta.heads} heads of the delta rule"
+            raise InputError(f"{key}={size} cannot split the model's {kinds}. Use one of {valid}.")
         return size

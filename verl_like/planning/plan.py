@@ -6,6 +6,32 @@ GIB = 2**30
 
 
 @dataclass(frozen=True)
+class DeltaShape:
+    """A hybrid model's gated delta layers, which keep a state of fixed size in place of keys and values."""
+
+    layers: int = 0
+    heads: int = 0  # of the values
+    channels: int = 0  # of the convolution: queries, keys and values together
+    values: int = 0  # channels of the values alone
+    state: int = 0  # entries of one sequence's state in one layer
+    taps: int = 0  # of the convolution
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    """The experts that run on grouped products. Only those can be divided among ranks, and decoded in a CUDA graph."""
+
+    count: int = 0  # in one layer
+    per_token: int = 0
+    layers: int = 0
+    layer_parameters: int = 0
+
+    @property
+    def parameters(self) -> int:
+        return self.layers * self.layer_parameters
+
+
+@dataclass(frozen=True)
 class ModelShape:
     parameters: int
     block_parameters: int  # of the largest block
@@ -21,12 +47,29 @@ class ModelShape:
     logits: int  # rows of the output layer
     has_experts: bool
     frozen_parameters: int = 0  # under LoRA, or of a frozen image encoder
+    experts: ExpertShape = ExpertShape()
+    delta: DeltaShape = DeltaShape()
+
+    @property
+    def attention_layers(self) -> int:
+        return self.layers - self.delta.layers
+
+    @property
+    def state_bytes(self) -> int:
+        """The recurrent states of one response in an engine, at most."""
+        return self.delta.layers * 4 * (self.delta.state + self.delta.channels * self.delta.taps)
+
+    @property
+    def is_traceable(self) -> bool:
+        """Whether compiled blocks and CUDA graphs can hold it. Other experts ask the host what to run."""
+        return not self.has_experts or self.experts.count > 0
 
     def forward_flops(self, tokens: float, attended_pairs: float, scored: float) -> float:
         blocks = tokens * self.active_parameters
-        attention = attended_pairs * 2 * self.heads * self.head_dim * self.layers
+        attention = attended_pairs * 2 * self.heads * self.head_dim * self.attention_layers
+        states = tokens * 3 * self.delta.state * self.delta.layers  # read by the key, written, read by the query
         head = scored * self.vocabulary * self.hidden
-        return 2 * (blocks + attention + head)
+        return 2 * (blocks + attention + states + head)
 
 
 @dataclass(frozen=True)
@@ -71,6 +114,7 @@ class ModelPlan:
     compute_from_host: bool = False
     compile: bool = False
     trained: bool = True
+    expert_parallel: int = 1  # divides `shard_size`
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from verl_like.planning.settings import ROLES, setting_or
 # Below this many tokens per micro-batch, launching kernels costs more than recomputing layers.
 EFFICIENT_TOKENS = {"cuda": 8192, "cpu": 1024}
 HOST_BYTES_PER_RANK = {"cuda": 6 * GIB, "cpu": 0}
+FLOPS_PER_SENT_BYTE = 1500  # what a GPU computes while it sends one byte to another
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Choices:
     offload_reference: bool = False
     offload_optimizer: bool = False
     offload_weights: bool = False
+    divide_experts: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,11 +115,18 @@ class Search:
         offload_weights = choices.offload_weights if request.ceiling.trained else choices.offload_reference
         memory = ModelMemory(request.shape, request.ceiling, self.hardware.device)
         return memory.with_plan(
+            expert_parallel=request.expert_parallel or self._expert_parallel(request, choices),
             keep_gathered=setting_or(request.keep_gathered, not choices.reshard),
             offload_weights=setting_or(request.offload_weights, offload_weights),
             offload_optimizer=setting_or(request.offload_optimizer, choices.offload_optimizer),
             key_cost=memory.key_cost,
         )
+
+    def _expert_parallel(self, request: ModelRequest, choices: Choices) -> int:
+        """Within one node, because the layer waits for its tokens."""
+        if not choices.divide_experts:
+            return 1
+        return math.gcd(request.shape.experts.count, request.ceiling.shard_size, self.hardware.ranks_per_node)
 
     def _sized_engine(self, request: EngineRequest, sleep: bool, models: dict[str, ModelMemory]) -> EngineMemory:
         free = self.usable - sum(memory.idle for memory in models.values())
@@ -183,6 +192,8 @@ class Search:
             cost += 0.04 * EFFICIENT_TOKENS[self.hardware.device] / plan.training.tokens
             if not plan.keep_gathered:
                 cost += 0.04
+            if self.hardware.device == "cuda":
+                cost += _cost_of_moving_experts(memory)
         return cost
 
     def _tokens_to_aim_for(self, plan: ModelPlan, generosity: int = 1) -> int:
@@ -201,6 +212,20 @@ def _engine_peaks(engine: EngineMemory, actor: ModelMemory, idle: float) -> dict
         absent_cache = engine.plan.cache_bytes if engine.plan.sleep else 0
         peaks["weight sync"] = peaks["generation"] - absent_cache + actor.weights
     return peaks
+
+
+def _cost_of_moving_experts(memory: ModelMemory) -> float:
+    """Either the experts travel to the tokens, or the tokens to the experts. Both are counted in bytes per token."""
+    plan = memory.plan
+    shape = memory.shape
+    sent = 0.0
+    if plan.shard_size > plan.expert_parallel and not plan.keep_gathered:
+        # Two gathers in 16 bits, and one reduction in 32. About half of that hides behind the computation.
+        sent += 0.5 * 8 * shape.experts.parameters / plan.expert_parallel / plan.training.tokens
+    if plan.expert_parallel > 1:
+        exchanges = 4 * shape.experts.layers + 2 * plan.recomputed_layers
+        sent += exchanges * 2 * shape.experts.per_token * shape.hidden
+    return sent * FLOPS_PER_SENT_BYTE / (6 * shape.active_parameters)
 
 
 def _engine_cost(engine: EngineMemory, request: EngineRequest) -> float:
