@@ -11,8 +11,9 @@ from torch import Tensor
 from verl_like.batch import Batch
 from verl_like.dispatch import Output
 from verl_like.models.blocks import arrange_blocks, blocks_of
+from verl_like.models.heads import Readout
 from verl_like.models.packed_model import Head, PackedModel
-from verl_like.models.packing import pack
+from verl_like.models.packing import Packed, pack
 from verl_like.models.source import ModelSource
 from verl_like.models.weights import load_weights
 from verl_like.parallel import fsdp
@@ -50,6 +51,7 @@ class ShardedModel:
         self.parameters: dict[str, Tensor] = dict(self.model.named_parameters())
         self.version = 0  # counts changes of the weights
         self.inference_limits = plan.inference
+        self.readouts: list[Callable[[Batch, Packed], Readout | None]] = []  # each is asked for every micro-batch
         self._ulysses_group = rank.neighbours(plan.sequence_parallel)
         self._offload = Offload()
 
@@ -107,7 +109,8 @@ class ShardedModel:
             "attended_pairs": packed.segments.attended_pairs,
             "scored": int(batch.mask.sum()),
         }
-        return ForwardPass(self.root(packed), work)
+        readouts = [readout for make in self.readouts if (readout := make(batch, packed))]
+        return ForwardPass(self.root(packed, readouts), work)
 
 
 def _download(source: ModelSource, rank: Rank) -> None:
