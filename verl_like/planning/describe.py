@@ -22,6 +22,8 @@ def describe(plan: Plan) -> Iterator[str]:
         yield f"{role.capitalize()}: {', '.join(_model(model))}."
     if plan.engine:
         yield f"Rollout: {', '.join(_engine(plan.engine, has_own_pool=plan.engine_pool is not None))}."
+    if plan.judge:
+        yield f"Judge: {', '.join(_engine(plan.judge, has_own_pool=plan.judge_pool is not None))}."
     peaks = ", ".join(f"{phase} {peak / GIB:.1f}" for phase, peak in plan.peaks.items())
     host = f"{plan.host_bytes / GIB:.1f} of {plan.hardware.host_bytes / GIB:.0f}"
     yield f"Estimated peak GiB per device: {peaks}; host per node {host}."

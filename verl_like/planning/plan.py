@@ -144,6 +144,8 @@ class Plan:
     background_saves: bool
     notes: list[str] = field(default_factory=list)
     engine_pool: Hardware | None = None  # None: the engines share the trainer's ranks
+    judge: EnginePlan | None = None
+    judge_pool: Hardware | None = None  # None: a judge shares the trainer's ranks
 
     @property
     def engine_ranks(self) -> int:

@@ -13,16 +13,29 @@ from verl_like.planning.search import Candidate, Search
 
 
 def make_plan(
-    config: Config, hardware: Hardware, shapes: dict[str, ModelShape], longest: int, generates: bool = True
+    config: Config,
+    hardware: Hardware,
+    shapes: dict[str, ModelShape],
+    longest: int,
+    generates: bool = True,
+    judge: EngineRequest | None = None,
 ) -> Plan:
-    """`hardware` is the trainer's. `longest` is the most tokens that a prompt and its response can have."""
+    """`hardware` is the trainer's. `longest` is the most tokens that a prompt and its response can have.
+
+    `judge` is an engine that takes turns on the trainer's devices.
+    """
     if generates and config.trainer.v1.is_separate:
-        return _plan_two_pools(config, hardware, shapes, longest)
-    return _plan_one_pool(config, hardware, shapes, longest, generates)
+        return _plan_two_pools(config, hardware, shapes, longest, judge)
+    return _plan_one_pool(config, hardware, shapes, longest, generates, judge)
 
 
 def _plan_one_pool(
-    config: Config, hardware: Hardware, shapes: dict[str, ModelShape], longest: int, generates: bool
+    config: Config,
+    hardware: Hardware,
+    shapes: dict[str, ModelShape],
+    longest: int,
+    generates: bool,
+    judge: EngineRequest | None,
 ) -> Plan:
     notes: list[str] = []
     engine = engine_request(config, hardware, shapes["actor"], longest, notes) if generates else None
@@ -33,13 +46,16 @@ def _plan_one_pool(
         engine=engine,
         engine_sleeps=config.rollout.free_cache_engine,
         longest=longest,
+        judge=judge,
     )
     best = search.best()
     notes.extend(costly_settings(config, search, best, generates))
     return _plan_of(config, hardware, best, notes)
 
 
-def _plan_two_pools(config: Config, hardware: Hardware, shapes: dict[str, ModelShape], longest: int) -> Plan:
+def _plan_two_pools(
+    config: Config, hardware: Hardware, shapes: dict[str, ModelShape], longest: int, judge: EngineRequest | None
+) -> Plan:
     engine_pool = own_pool(config, hardware)
     if hardware.device == "cpu":  # both pools may lie on one machine, and then they share its memory
         even_share = hardware.host_bytes // (hardware.ranks_per_node + engine_pool.ranks_per_node)
@@ -53,7 +69,7 @@ def _plan_two_pools(config: Config, hardware: Hardware, shapes: dict[str, ModelS
         notes.append(f"No effect: {ROLLOUT}.free_cache_engine (an engine on devices of its own never sleeps).")
 
     models = ModelRequests(config, hardware, notes).by_role(shapes)
-    search = Search(hardware, usable, models, engine=None, engine_sleeps=None, longest=longest)
+    search = Search(hardware, usable, models, engine=None, engine_sleeps=None, longest=longest, judge=judge)
     best = search.best()
     notes.extend(costly_settings(config, search, best, generates=True))
     plan = _plan_of(config, hardware, best, notes)
@@ -88,6 +104,7 @@ def _plan_of(config: Config, hardware: Hardware, chosen: Candidate, notes: list[
         host_bytes=int(host_bytes),
         background_saves=background_saves,
         notes=notes,
+        judge=chosen.judge.plan if chosen.judge else None,
     )
 
 

@@ -36,6 +36,7 @@ class Candidate:
     peaks: dict[str, float]  # bytes per device, by phase
     host_bytes: float  # per node
     cost: float  # a rough share of the step that it wastes; only the order matters
+    judge: EngineMemory | None = None
 
     @property
     def highest_peak(self) -> float:
@@ -50,6 +51,7 @@ class Search:
     engine: EngineRequest | None  # None: nothing generates on these devices
     engine_sleeps: bool | None  # None: open
     longest: int  # tokens of a prompt and its response
+    judge: EngineRequest | None = None  # one that takes turns on these devices
 
     def best(self) -> Candidate:
         candidates = [self._candidate(choices) for choices in self._all_choices()]
@@ -98,6 +100,15 @@ class Search:
             cost += _engine_cost(engine, self.engine)
             idle += engine.idle
 
+        judge = None
+        if self.judge:
+            room = self.usable - idle - self.judge.empty.generating
+            sleeps = self.hardware.device == "cuda"
+            judge = self.judge.with_cache(room if sleeps else room / 4, sleeps)
+            peaks["judging"] = idle + judge.generating
+            cost += _engine_cost(judge, self.judge)
+            idle += judge.idle
+
         sized_models = {}
         for role, memory in models.items():
             others = idle - memory.idle
@@ -109,7 +120,7 @@ class Search:
 
         offloaded = sum(memory.host for memory in sized_models.values())
         host_bytes = (HOST_BYTES_PER_RANK[self.hardware.device] + offloaded) * self.hardware.ranks_per_node
-        return Candidate(sized_models, engine, peaks, host_bytes, cost)
+        return Candidate(sized_models, engine, peaks, host_bytes, cost, judge)
 
     def _with_choices(self, request: ModelRequest, choices: Choices) -> ModelMemory:
         offload_weights = choices.offload_weights if request.ceiling.trained else choices.offload_reference
