@@ -78,9 +78,10 @@ class EpisodeRunner:
             if turn.drawn.is_paused:
                 self._events.put(turn)
                 continue
-            self._answered[turn.task_id].append(turn)
             with contextlib.suppress(InvalidStateError):  # its loop no longer waits for it
                 turn.answer.set_result(turn.drawn.completion)
+                if turn.task_id in self._episodes:
+                    self._answered[turn.task_id].append(turn)
 
     def news(self, seconds: float) -> tuple[list[Request], list[Drawn]]:
         """New requests, and the episodes that have ended. Waits up to `seconds` for any."""

@@ -15,6 +15,7 @@ from verl_like.data.tokenizer import Messages
 from verl_like.errors import InputError, RunError, users_traceback
 from verl_like.rewards.outcome import plain
 from verl_like.rollout.engine import Completion, FinishReason, Request, seeds_of
+from verl_like.rollout.extras import extras_of_sequence
 
 
 class Session:
@@ -28,6 +29,7 @@ class Session:
         self.max_length = max_length
         self._complete = complete
         self._turn = 0
+        self._turns: list[tuple[np.ndarray, Completion]] = []  # each one's prompt, and what was drawn
         self.budget = min(task.max_tokens, max_length - len(task.prompt_ids))
         # The built-in loops fill these in for the episode.
         self.calls: list[Call] = []
@@ -67,7 +69,13 @@ class Session:
         return tokenizer.encode([tokenizer.render(chat, tools=tools)], [True])[0]
 
     async def generate(
-        self, request_id: Any = None, *, prompt_ids: list[int], sampling_params: dict[str, Any], **unused: Any
+        self,
+        request_id: Any = None,
+        *,
+        prompt_ids: list[int],
+        sampling_params: dict[str, Any],
+        seed: int | None = None,
+        **unused: Any,
     ) -> TokenOutput:
         """With the row's images, if it has any."""
         task = self.task
@@ -84,11 +92,12 @@ class Session:
             prompt_ids=ids,
             max_tokens=max_tokens,
             sampling=task.sampling.with_parameters(parameters),
-            seed=self._next_seed(),
+            seed=self._next_seed() if seed is None else seed,
             log_probs=task.log_probs or bool(parameters.get("logprobs")),
             images=task.images,
         )
         completion = await self._complete(request)
+        self._turns.append((ids, completion))
         self.finish_reason = completion.finish_reason
         log_probs = None if completion.log_probs is None else completion.log_probs.tolist()
         return TokenOutput(completion.token_ids.tolist(), log_probs, completion.finish_reason)
@@ -171,4 +180,5 @@ class Session:
             extra_fields={},
             calls=[],
             turn_rewards=None if rewards is None else rewards[:limit],
+            **extras_of_sequence(prompt_ids, ids[:limit], self._turns),
         )

@@ -4,6 +4,21 @@ from typing import Literal
 
 from verl_like.config.section import Count, InFile, Positive, Section
 
+ToolFormat = Literal[
+    "hermes",
+    "qwen3_coder",
+    "llama3_json",
+    "gpt-oss",
+    "seed",
+    "glm",
+    "minimax",
+    "kimi",
+    "deepseek_v4",
+    "gemma4",
+    "qwen",
+    "chatml",
+]
+
 
 class MultiTurnConfig(Section):
     enable: bool = False
@@ -14,8 +29,8 @@ class MultiTurnConfig(Section):
     """A Python file of functions marked with `function_tool`."""
     interaction_config_path: str | None = None
     """A YAML file of simulated users."""
-    format: Literal["hermes", "qwen", "chatml"] = "hermes"
-    """How the model writes a call. The last two are verl 0.4's names for the first."""
+    format: ToolFormat | None = None
+    """How the model writes a call. Unset: as its chat template does. `qwen` and `chatml` mean `hermes`."""
     max_assistant_turns: Count | None = None
     """The most turns of the model in an episode."""
     max_user_turns: Count | None = None
@@ -44,7 +59,7 @@ class MultiTurnConfig(Section):
 
 class AgentConfig(Section):
     default_agent_loop: str | None = None
-    """For rows without `agent_name`. Unset: `function` or `environment`, else `tool_agent` with `multi_turn`."""
+    """For rows without `agent_name`. Unset: `agent`, `environment` or `tool_agent` if set up, else one turn."""
     agent_loop_config_path: str | None = None
     """A YAML list of `{name, _target_}`: your own agent loops."""
     function: InFile | None = None
@@ -65,7 +80,7 @@ class AgentConfig(Section):
     @property
     def programs(self) -> dict[str, str]:
         """The agent and the environment that are set, by the names of their loops."""
-        given = {"function": self.function, "environment": self.environment}
+        given = {"agent": self.function, "environment": self.environment}
         return {name: reference for name, reference in given.items() if reference}
 
     @property

@@ -128,7 +128,7 @@ def of_speed(metrics: Mapping[str, float], ranks: int) -> dict[str, float]:
 
 def failures(prefix: str, samples: Sequence[Sample]) -> dict[str, float]:
     counts: Counter[str | None] = Counter(sample.outcome.failure for sample in samples)
-    return {f"{prefix}/{kind}_count": counts[kind] for kind in ("timeout", "error", "invalid")}
+    return {f"{prefix}/{kind}_count": counts[kind] for kind in ("timeout", "error", "invalid", "outage")}
 
 
 def numeric(extras: Mapping[str, Any]) -> dict[str, float]:

@@ -9,7 +9,7 @@ from verl_like.agents.episode import Episode
 from verl_like.config import Config
 from verl_like.data.prompts import Prompt
 from verl_like.data.tokenizer import Messages, Tokenizer
-from verl_like.rewards.outcome import Attempt
+from verl_like.rewards.outcome import TRAJECTORY, Attempt
 from verl_like.rewards.pool import RewardPool
 from verl_like.rollout.engine import Completion
 
@@ -77,6 +77,8 @@ class Attempts:
             return self.tokenizer.decode(ids.tolist(), special_tokens=True)
         if name in ("row", "rows"):
             return prompt.record.columns
+        if name == TRAJECTORY:
+            return _trajectory(prompt, completion)
         if name == "completion_ids":
             return completion.token_ids.tolist()
         return prompt.record.columns.get(name)
@@ -97,3 +99,16 @@ class Attempts:
         if self.config.reward.score_observations:
             return completion.messages
         return [message for message in completion.messages if message["role"] == "assistant"]
+
+
+def _trajectory(prompt: Prompt, completion: Completion) -> dict[str, Any]:
+    """For a reward manager class."""
+    episode = completion if isinstance(completion, Episode) else None
+    return {
+        "uid": str(prompt.record),
+        "prompt_ids": (episode.prompt_ids if episode else prompt.ids).tolist(),
+        "response_ids": completion.token_ids.tolist(),
+        "response_mask": episode.mask.tolist() if episode else [True] * len(completion.token_ids),
+        "columns": prompt.record.columns | {"raw_prompt": prompt.content},
+        "extra_fields": episode.extra_fields if episode else {},
+    }

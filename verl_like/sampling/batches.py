@@ -9,6 +9,7 @@ from verl_like.agents.episode import Episode, sequences_in
 from verl_like.batch import Batch
 from verl_like.deferred import Rows
 from verl_like.errors import RunError
+from verl_like.rollout.extras import with_extras
 from verl_like.sampling.samples import Sample, common_start, groups_of, sequences_of
 
 
@@ -43,6 +44,7 @@ def _batch_of_sequences(samples: Sequence[Sample], extras: Sequence[str]) -> Bat
     lengths = batch.lengths.tolist()
     batch = batch.with_tokens(mask=_masks(samples, lengths), rollout_log_probs=_log_probs(samples, lengths))
     batch = _with_turn_rewards(batch, samples)
+    batch = with_extras(batch, [sample.completion for sample in samples])
     images = [members[0].prompt.images for members in groups]
     return batch.with_pictures([of_prompt.pictures if of_prompt else () for of_prompt in images])
 

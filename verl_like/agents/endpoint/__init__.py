@@ -1,0 +1,1 @@
+"""Users' agents and environments. They run in processes of their own, and reach the policy through OpenAI's API."""
