@@ -11,6 +11,7 @@ import numpy as np
 
 ROUTES = "routes"
 KEPT_IDS = "kept_ids"
+NO_ROUTES = np.empty((0, 0, 0), np.uint8)
 END = -1
 TIED_IDS = 32  # Top-k also keeps the ids that tie with the k-th. So many of them are reported.
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from verl_like.config.keys import expand
@@ -62,6 +62,13 @@ def inherited(config: Config, given: Collection[str]) -> dict[str, Any]:
     if engine_differs and not config.algorithm.rollout_correction.bypass_mode:
         unless_given(CORRECTION + "rollout_is", "token")
 
+    replay_mode = config.actor.router_replay.mode
+    if replay_mode == "disabled" and config.rollout.enable_rollout_routing_replay:
+        values[ACTOR + "router_replay.mode"] = "measure"
+    if replay_mode == "R2":
+        values[ROLLOUT + "enable_rollout_routing_replay"] = False
+    if_null(ROLLOUT + "enable_rollout_routing_replay", replay_mode in ("R3", "measure"))
+
     if_null("reward.reward_kwargs.max_resp_len", config.data.max_response_length)
     if config.reward.reward_manager.name == "prime":
         unless_given("reward.on_error", "zero")
@@ -77,10 +84,12 @@ def inherited(config: Config, given: Collection[str]) -> dict[str, Any]:
     return values
 
 
-def note_inheritance(config: Config, given: Collection[str]) -> None:
+def note_inheritance(config: Config, given: Mapping[str, Any]) -> None:
     """Say what a user might not expect."""
     if "algorithm.kl_ctrl.kl_coef" in given and config.algorithm.kl_ctrl.kl_coef and not config.uses_reference:
         log.warning("No effect: algorithm.kl_ctrl.kl_coef. For a KL penalty, set algorithm.use_kl_in_reward=true.")
+    if config.actor.router_replay.mode == "R2" and given.get(ROLLOUT + "enable_rollout_routing_replay"):
+        log.warning("No effect: %senable_rollout_routing_replay (R2 replays the trainer's own routes).", ROLLOUT)
     flash_rl = os.environ.get("FLASHRL_CONFIG")
     if flash_rl:
         log.info("FLASHRL_CONFIG=%s is taken as %squantization=%s.", flash_rl, ROLLOUT, FLASH_RL[flash_rl] or "null")

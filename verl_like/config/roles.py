@@ -101,8 +101,15 @@ class PolicyLossConfig(Section):
     """`dro`: weight of half the squared log-ratio."""
 
 
+class RouterReplayConfig(Section):
+    mode: Literal["disabled", "R2", "R3", "measure"] = "disabled"
+    """Whose choice of experts the update uses. `R3`: the engine's. `R2`: that of the pass for the old log-probs.
+    `measure` only compares the engine's with the trainer's."""
+
+
 class ActorConfig(LearnerConfig):
     policy_loss: PolicyLossConfig = PolicyLossConfig()
+    router_replay: RouterReplayConfig = RouterReplayConfig()
     clip_ratio: NonNegative = 0.2
     """The ratio is kept within 1 plus or minus this."""
     clip_ratio_low: NonNegative | None = None

@@ -29,6 +29,7 @@ SPELLINGS = {
     "A.ref.fsdp_config.ulysses_sequence_parallel_size": "A.ref.ulysses_sequence_parallel_size",
     "critic.fsdp.ulysses_sequence_parallel_size": "critic.ulysses_sequence_parallel_size",
     "A.actor.fsdp_config.use_torch_compile": "A.actor.use_torch_compile",
+    "A.actor.{megatron,veomni}.router_replay": "A.actor.router_replay",
     "A.actor.dtype": "A.actor.fsdp_config.dtype",
     "A.actor.loss_mode": "A.actor.policy_loss.loss_mode",
     **{f"A.actor.{name}": f"A.actor.policy_loss.{name}" for name in ("clip_cov_ratio", "clip_cov_lb", "clip_cov_ub")},
@@ -71,6 +72,7 @@ WITHOUT_EFFECT = (
         "entropy_checkpointing}}",
         "the head always works in chunks, and blocks are compiled",
     ),
+    Rule("A.actor.router_replay.{record_file,replay_file}", "routes travel with their batch, and are in no file"),
     Rule("A.actor.calculate_entropy", "the entropy is always computed"),
     Rule(f"{MODEL}.override_config.attn_implementation", "the attention kernel is chosen for each call"),
     Rule("{A.ref,A.ref.fsdp_config,critic.fsdp}.use_torch_compile", "the actor's holds for every model"),
@@ -179,7 +181,7 @@ REFUSED = (
     Rule(f"{MODEL}.lora.{{rank,adapter_path}}", "use `lora_rank` and `lora_adapter_path`", OFF),
     Rule(
         f"{{distillation.enabled,{{A.actor,A.rollout,{FSDP}}}.qat.enable,{{{MODEL},A.rollout}}.mtp.enable,"
-        "skip.{rollout,rollout_tq,async_rollout}.enable,A.rollout.{enable_rollout_routing_replay,"
+        "skip.{rollout,rollout_tq,async_rollout}.enable,A.rollout.{"
         "quantization_config_file,use_fire_sampling,multi_turn.num_repeat_rollouts}}",
         "this feature is not supported; remove the key",
         OFF,

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from verl_like.batch import Batch
-from verl_like.extras import KEPT_IDS, ROUTES, kept_ids_between, kept_offsets, no_kept_ids
+from verl_like.extras import KEPT_IDS, NO_ROUTES, ROUTES, kept_ids_between, kept_offsets, no_kept_ids
 from verl_like.rollout.engine import Completion
 
 Turns = Sequence[tuple[np.ndarray, Completion]]  # each turn's prompt, and what the engine drew after it
-NO_ROUTES = np.empty((0, 0, 0), np.uint8)
 
 
 def extras_of_sequence(prompt_ids: np.ndarray, token_ids: np.ndarray, turns: Turns) -> dict[str, np.ndarray]:

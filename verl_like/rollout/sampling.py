@@ -7,14 +7,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from verl_like.config.replay import DEFAULT_KEPT, MOST_KEPT
 from verl_like.config.rollout import RolloutConfig, SamplingConfig
 from verl_like.config.sampling_keys import rule_for_parameter
 from verl_like.errors import InputError
 from verl_like.extras import TIED_IDS
-
-# With `keep_sampling_mask`: the top-k that applies where none is set, and the largest one.
-DEFAULT_KEPT = 128
-MOST_KEPT = 1024
 
 
 @dataclass(frozen=True)

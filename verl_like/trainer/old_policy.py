@@ -13,7 +13,9 @@ from verl_like.config.roles import RolloutConfig
 from verl_like.controller.roles import ActorGroup
 from verl_like.deferred import Rows
 from verl_like.dispatch import Output
+from verl_like.extras import ROUTES
 from verl_like.results.engine_check import compare_with_engine
+from verl_like.rollout.extras import with_routes
 from verl_like.tracking.timings import Timings
 from verl_like.trainer.passes import parts_for_calls
 from verl_like.workers.actor import ActorWorker
@@ -41,6 +43,7 @@ class OldPolicy:
         self._entropy_sums = torch.zeros(len(batch), dtype=torch.float64)
         zeros = Rows.filled(batch.lengths.tolist(), 0.0)
         self._arrays = {name: list(zeros.arrays) for name in self._wanted_columns}
+        self._routes: dict[int, np.ndarray] = {}  # by sample, under R2
 
     def column(self, name: str) -> Rows:
         """One of the actor's outputs, for the whole batch."""
@@ -58,6 +61,8 @@ class OldPolicy:
         later = mini_batches[1:]
         self._compute(self._members(later) | (self._has_engine_log_probs & ~self._members(first)))
         log_probs = Rows(self._arrays["log_probs"])
+        if self._routes:
+            later = [with_routes(mini, [self._routes.get(sample) for sample in mini.ids.tolist()]) for mini in later]
         attached = [mini.without("old_log_probs") for mini in first]
         attached += [mini.with_tokens(old_log_probs=log_probs.select(mini.ids)) for mini in later]
         return attached
@@ -73,6 +78,8 @@ class OldPolicy:
         for name, column in output.tokens.items():
             for sample, array in zip(ids.tolist(), batch.rows_of(column).select(places).arrays, strict=True):
                 self._arrays[name][sample] = array
+        if ROUTES in output.extras:
+            self._routes.update(zip(ids.tolist(), (output.extras[ROUTES][place] for place in places), strict=True))
         self._entropy_sums[ids] = output.samples["entropy"][places]
         self._computed[ids] = True
 

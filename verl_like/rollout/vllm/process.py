@@ -20,8 +20,10 @@ CPU_SETTINGS = {
 }
 
 
-def prepare_process(on_gpu: bool) -> None:
+def prepare_process(on_gpu: bool, reports_routes: bool = False) -> None:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    if reports_routes:
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # only the older runner reports them
     defaults = SETTINGS | (GPU_SETTINGS if on_gpu else CPU_SETTINGS)
     for name, value in defaults.items():
         os.environ.setdefault(name, value)

@@ -25,7 +25,8 @@ def sampling_parameters(request: Request, stop_ids: Sequence[int], max_length: i
         max_tokens=request.tokens_left(max_length),
         ignore_eos=True,  # only our own stop ids count
         stop_token_ids=sampling.stop_ids(stop_ids),
-        logprobs=0 if request.log_probs else None,
+        logprobs=sampling.kept_width or (0 if request.log_probs else None),
+        routed_experts_prompt_start=request.first_new_route,
         flat_logprobs=True,
         detokenize=False,
         output_kind=RequestOutputKind.FINAL_ONLY,

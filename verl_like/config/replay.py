@@ -1,0 +1,39 @@
+"""Rules that tie routing replay and the sampling mask to other settings."""
+
+from collections.abc import Iterator
+
+from verl_like.config.schema import Config
+
+MODE = "actor_rollout_ref.actor.router_replay.mode"
+REPORTS = "actor_rollout_ref.rollout.enable_rollout_routing_replay"
+MASK = "actor_rollout_ref.rollout.keep_sampling_mask"
+# With the mask: the top-k that applies where none is set, and the largest one.
+DEFAULT_KEPT = 128
+MOST_KEPT = 1024
+
+
+def problems(config: Config) -> Iterator[str]:
+    mode = config.actor.router_replay.mode
+    rollout = config.rollout
+    if mode in ("R3", "measure") and not rollout.enable_rollout_routing_replay:
+        yield f"{MODE}={mode} needs the engine's routes, which {REPORTS}=false turns off."
+    if mode == "R2" and config.algorithm.rollout_correction.bypass_mode:
+        yield f"{MODE}=R2 records the pass that algorithm.rollout_correction.bypass_mode=true leaves out. Use R3."
+    if rollout.keep_sampling_mask and rollout.top_k > MOST_KEPT:
+        yield f"{MASK} sends the kept ids with each token, so top_k can be at most {MOST_KEPT}, not {rollout.top_k}."
+    if rollout.name == "sglang":
+        if rollout.enable_rollout_routing_replay:
+            yield f"{MODE}={mode} needs the engine's routes, which are not read from SGLang. Use R2, or another engine."
+        if rollout.keep_sampling_mask:
+            yield f"{MASK} needs the ids that the engine kept, which SGLang does not report. Use another engine."
+
+
+def notes(config: Config) -> Iterator[str]:
+    rollout = config.rollout
+    if not rollout.keep_sampling_mask:
+        return
+    cuts = rollout.top_k > 0 or rollout.top_p < 1 or rollout.min_p > 0
+    if not (cuts and rollout.do_sample and rollout.temperature):
+        yield f"No effect: {MASK} (sampling is not truncated by top_k, top_p or min_p)."
+    elif rollout.top_k < 1:
+        yield f"{MASK} sends the kept ids with each token, so top_k={DEFAULT_KEPT} applies. Set up to {MOST_KEPT}."
