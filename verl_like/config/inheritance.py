@@ -70,7 +70,7 @@ def inherited(config: Config, given: Collection[str]) -> dict[str, Any]:
     if_null(ROLLOUT + "enable_rollout_routing_replay", replay_mode in ("R3", "measure"))
 
     if_null("reward.reward_kwargs.max_resp_len", config.data.max_response_length)
-    if config.reward.reward_manager.name == "prime":
+    if config.reward.reward_manager.name in ("prime", "rate_limited"):
         unless_given("reward.on_error", "zero")
         unless_given("reward.on_timeout", "zero")
 

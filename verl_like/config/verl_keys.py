@@ -20,6 +20,9 @@ SPELLINGS = {
     "{sandbox_fusion,reward_model.sandbox_fusion}": "reward.sandbox_fusion",
     "reward_model.model": REWARD_MODEL,
     "reward_model.model.path": f"{REWARD_MODEL}.model_path",
+    "reward_model.reward_loop_source": "reward.reward_manager.source",
+    "reward_model.reward_loop_module_path": "reward.reward_manager.module.path",
+    "reward_model.reward_loop_class_name": "reward.reward_manager.module.name",
     "critic.model.fsdp_config": "critic.fsdp",
     "A.actor.grad_clip": "A.actor.optim.clip_grad",
     "critic.grad_clip": "critic.optim.clip_grad",
@@ -119,9 +122,12 @@ WITHOUT_EFFECT = (
         "A.rollout.{agent.num_workers,multi_turn.{use_inference_chat_template,tokenization_sanity_check_mode}}",
         "episodes run beside each engine, and their sampled ids are never tokenised again",
     ),
+    Rule(f"{REWARD_MODEL}.launch_reward_fn_async", "rewards always overlap with generation"),
+    Rule(f"{REWARD_MODEL}.rollout.free_cache_engine", "a judge on the trainer's GPUs always sleeps between its turns"),
     Rule(
-        f"{REWARD_MODEL}.{{rollout,enable_resource_pool,n_gpus_per_node,nnodes,launch_reward_fn_async}}",
-        "rewards overlap with generation, and a reward model shares the training devices",
+        f"{REWARD_MODEL}.rollout.{{load_format,data_parallel_size,expert_parallel_size,pipeline_model_parallel_size,"
+        "skip_tokenizer_init,disable_log_stats,limit_images}",
+        "a judge reads its weights from its files, and has one engine per tensor-parallel group",
     ),
     Rule("algorithm.filter_groups.max_inflight_gen_batches", "a group that fails is replaced at once"),
     Rule(
@@ -138,8 +144,7 @@ WITHOUT_EFFECT = (
         "it concerns verl's inner workings",
     ),
     Rule(
-        f"{{distillation,skip,reward.{{sandbox_fusion,reward_manager.module}},data.audio_key,{{A.actor,A.rollout,{FSDP}}}.qat,"
-        f"{{{MODEL},A.rollout}}.mtp}}",
+        f"{{distillation,skip,data.audio_key,{{A.actor,A.rollout,{FSDP}}}.qat,{{{MODEL},A.rollout}}.mtp}}",
         "it belongs to a feature that is off",
     ),
     *async_keys.WITHOUT_EFFECT,
@@ -192,12 +197,6 @@ REFUSED = (
         "the PRIME recipe is not supported; `algorithm.filter_groups` drops groups with equal rewards",
         OFF,
     ),
-    Rule(
-        f"{{reward.reward_manager.{{source,module.path}},{REWARD_MODEL}.reward_loop_{{source,module_path,class_name}}}}",
-        "own reward managers are not supported; write a batch reward function",
-        (None, "register"),
-    ),
-    Rule("reward.sandbox_fusion.url", "there is no built-in code scorer; call the sandbox from a reward function", OFF),
     Rule(
         "{data.{sampler,datagen},trainer.{checkpoint_callback_class,v1.sampler.custom_sampler},"
         "A.rollout.agent.custom_async_server}",
