@@ -9,6 +9,7 @@ from typing import Any, get_origin
 
 from pydantic import ValidationError
 
+from verl_like.config import replay
 from verl_like.config.checks import check
 from verl_like.config.inheritance import inherited, note_inheritance
 from verl_like.config.interpolation import HYDRA_DEFAULTS, interpolate, is_interpolated
@@ -49,6 +50,7 @@ def load_config(settings: Mapping[str, Any], dialect: Dialect = PPO) -> Config:
         config, keys = _parse(settings, dialect)
         note_inheritance(config, keys.values)
         check(config)
+        replay.check(config)
     for reason, ignored in keys.without_effect.items():
         log.info("No effect: %s (%s).", ", ".join(ignored), reason)
     if keys.own_keys:

@@ -1,9 +1,12 @@
 """Rules that tie routing replay and the sampling mask to other settings."""
 
+import logging
 from collections.abc import Iterator
 
 from verl_like.config.schema import Config
+from verl_like.errors import InputError
 
+log = logging.getLogger(__name__)
 MODE = "actor_rollout_ref.actor.router_replay.mode"
 REPORTS = "actor_rollout_ref.rollout.enable_rollout_routing_replay"
 MASK = "actor_rollout_ref.rollout.keep_sampling_mask"
@@ -12,7 +15,15 @@ DEFAULT_KEPT = 128
 MOST_KEPT = 1024
 
 
-def problems(config: Config) -> Iterator[str]:
+def check(config: Config) -> None:
+    problems = list(_problems(config))
+    if problems:
+        raise InputError("\n".join(problems))
+    for warning in _warnings(config):
+        log.warning(warning)
+
+
+def _problems(config: Config) -> Iterator[str]:
     mode = config.actor.router_replay.mode
     rollout = config.rollout
     if mode in ("R3", "measure") and not rollout.enable_rollout_routing_replay:
@@ -28,7 +39,7 @@ def problems(config: Config) -> Iterator[str]:
             yield f"{MASK} needs the ids that the engine kept, which SGLang does not report. Use another engine."
 
 
-def notes(config: Config) -> Iterator[str]:
+def _warnings(config: Config) -> Iterator[str]:
     rollout = config.rollout
     if not rollout.keep_sampling_mask:
         return

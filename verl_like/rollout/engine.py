@@ -41,6 +41,10 @@ class Request:
         """The first position whose route no earlier part of the response has. Its last token was not yet an input."""
         return len(self.prompt_ids) + len(self.drawn_ids) - 1 if len(self.drawn_ids) else 0
 
+    def new_routes(self, tokens: int) -> int:
+        """The positions that a completion of so many tokens has routes for."""
+        return len(self.prompt_ids) + len(self.drawn_ids) + tokens - 1 - self.first_new_route
+
     def tokens_left(self, max_length: int) -> int:
         """The most that an engine with this length limit may still draw."""
         return min(self.max_tokens, max_length - len(self.prompt_ids)) - len(self.drawn_ids)

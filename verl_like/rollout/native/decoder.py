@@ -1,7 +1,7 @@
 """Rounds of decoding steps that need nothing from the host. On a GPU, each step is one CUDA graph."""
 
 import bisect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from verl_like.models.attention import to_device
+from verl_like.rollout.engine import Request
 from verl_like.rollout.native.adjustments import Adjustments
 from verl_like.rollout.native.model import CachedModel
+from verl_like.rollout.native.reports import Reports, Wanted
 from verl_like.rollout.native.sampler import Sampler
 
 ROW_COLUMNS = {
@@ -31,6 +33,7 @@ class Variant(NamedTuple):
     rows: int
     most_k: int  # the largest top-k of any row
     uses_top_p: bool
+    wanted: Wanted
 
 
 class Decoder:
@@ -52,14 +55,21 @@ class Decoder:
         self._step = zeros(1, dtype=torch.int64)
         self._tokens = zeros(round_steps, rows, dtype=torch.int64)
         self._log_probs = zeros(round_steps, rows)
+        self.reports = Reports(model._model, round_steps, rows)
         self._graphs: dict[Variant, torch.cuda.CUDAGraph] = {}
 
     def run(
-        self, slots: np.ndarray, table: np.ndarray, steps: int, penalised_ids: Mapping[int, np.ndarray]
+        self,
+        slots: np.ndarray,
+        table: np.ndarray,
+        steps: int,
+        penalised_ids: Mapping[int, np.ndarray],
+        requests: Collection[Request] = (),
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The [rows, steps] tokens that follow, and their log-probabilities."""
+        """The [rows, steps] tokens that follow, and their log-probabilities. `requests` are those of the rows."""
         count = len(slots)
-        variant = Variant(self._padded(count), int(slots["top_k"].max()), bool((slots["top_p"] < 1).any()))
+        wanted = self.reports.wanted(requests)
+        variant = Variant(self._padded(count), int(slots["top_k"].max()), bool((slots["top_p"] < 1).any()), wanted)
         adjustments = Adjustments.of(slots, penalised_ids, (variant.rows, self._model.rule.vocabulary), self._device)
         step = partial(self._one_step, variant, adjustments) if adjustments else self._stepper(variant)
         self._clear()
@@ -70,6 +80,7 @@ class Decoder:
             step()
         tokens = self._tokens[:steps, :count].T.cpu().numpy()
         log_probs = self._log_probs[:steps, :count].T.cpu().numpy()
+        self.reports.note_round(wanted, requests, tokens)
         return tokens, log_probs
 
     def forget_graphs(self) -> None:
@@ -91,9 +102,14 @@ class Decoder:
         rows = {name: column[:size] for name, column in self._rows.items()}
         raw = self._model.next_logits(rows["token"], rows["length"], rows["shift"], self._table[:size], rows["state"])
         if adjustments:
-            tokens, log_probs = self._sampler.adjusted(raw, rows, variant.most_k, variant.uses_top_p, adjustments)
+            cut = self._sampler.adjusted_cut(raw, rows, variant.most_k, variant.uses_top_p, adjustments)
         else:
-            tokens, log_probs = self._sampler(raw, rows, variant.most_k, variant.uses_top_p)
+            cut = self._sampler.cut(raw, rows, variant.most_k, variant.uses_top_p)
+        tokens, log_probs = self._sampler.draw(cut, rows)
+        if adjustments:
+            adjustments.note(tokens)
+        kept = self._sampler.kept(cut, variant.wanted.kept_width) if variant.wanted.kept_width else None
+        self.reports.note_step(variant.wanted, self._step, kept)
         self._tokens[:, :size].index_copy_(0, self._step, tokens[None])
         self._log_probs[:, :size].index_copy_(0, self._step, log_probs[None])
         rows["token"].copy_(tokens)

@@ -5,6 +5,7 @@ This is exact, and needs noise for a few hundred entries, not for the whole voca
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,16 +20,25 @@ LOWEST_LOG_RATIO = -32.0  # of a token that top-p keeps, to the likeliest
 BISECTIONS = 24
 
 
+class Cut(NamedTuple):
+    """What tokens are drawn from: the ids whose score, over the row's temperature, is at least the row's floor."""
+
+    scores: Tensor
+    temperature: Tensor
+    floor: Tensor
+
+
 class Sampler:
     def __init__(self, rule: LogitRule, compile: bool) -> None:
         self._rule = rule
         self._compile = compile
 
     def __call__(self, raw: Tensor, rows: dict[str, Tensor], most_k: int, uses_top_p: bool) -> tuple[Tensor, Tensor]:
-        """The token and its log-probability, for each row of the output layer's `raw` result.
+        """The token and its log-probability, for each row of the output layer's `raw` result."""
+        return self.draw(self.cut(raw, rows, most_k, uses_top_p), rows)
 
-        `most_k` is at least the largest top-k among the rows; with 0, and without `uses_top_p`, no cut is looked for.
-        """
+    def cut(self, raw: Tensor, rows: dict[str, Tensor], most_k: int, uses_top_p: bool) -> Cut:
+        """`most_k` is at least the rows' largest top-k. With 0, and without `uses_top_p`, no floor is looked for."""
         rule = self._rule
         scores = raw
         greedy = rows["temperature"] == 0
@@ -43,11 +53,11 @@ class Sampler:
         if uses_top_p:
             mass_from = compile_rows(_mass_from) if self._compile else _mass_from
             floor = _top_p_floor(scores, floor, rows["top_p"], mass_from)
-        return self._draw(scores, temperature, floor, greedy, rows)
+        return Cut(scores, temperature, floor)
 
-    def adjusted(
+    def adjusted_cut(
         self, raw: Tensor, rows: dict[str, Tensor], most_k: int, uses_top_p: bool, adjustments: Adjustments
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Cut:
         """The same, with min-p and the repetition penalty."""
         greedy = rows["temperature"] == 0
         temperature = torch.where(greedy, 1, rows["temperature"])
@@ -59,13 +69,17 @@ class Sampler:
         floor = torch.maximum(floor, adjustments.floor(scores))
         if uses_top_p:
             floor = _top_p_floor(scores, floor, rows["top_p"], _mass_from)
-        tokens, log_probs = self._draw(scores, torch.ones_like(temperature), floor, greedy, rows)
-        adjustments.note(tokens)
-        return tokens, log_probs
+        return Cut(scores, torch.ones_like(temperature), floor)
 
-    def _draw(
-        self, scores: Tensor, temperature: Tensor, floor: Tensor, greedy: Tensor, rows: dict[str, Tensor]
-    ) -> tuple[Tensor, Tensor]:
+    def kept(self, cut: Cut, width: int) -> Tensor:
+        """[rows, at most `width`]: the likeliest ids, and -1 for those below the floor. The cut must have a top-k."""
+        scores = cut.scores[:, : self._rule.vocabulary]
+        best = scores.topk(min(width, scores.shape[1]))
+        return torch.where(best.values >= cut.floor[:, None], best.indices, -1).int()
+
+    def draw(self, cut: Cut, rows: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        scores, temperature, floor = cut
+        greedy = rows["temperature"] == 0
         if not scores.is_cuda:
             return draw(scores, temperature, floor, greedy, rows["seed"], rows["length"], self._rule.vocabulary)
         from verl_like.rollout.native.kernels.fused_draw import fused_draw

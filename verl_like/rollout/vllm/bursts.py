@@ -22,7 +22,8 @@ def decode_in_bursts(core: Any) -> None:
     """Requests must end only on a stop id or at a length, and have no grammar."""
     scheduler = core.scheduler
     schedules_ahead = core.batch_queue is not None or scheduler.vllm_config.speculative_config or scheduler.connector
-    if SUPPORTED and not schedules_ahead:
+    reports_routes = scheduler.vllm_config.model_config.enable_return_routed_experts  # it takes them step by step
+    if SUPPORTED and not schedules_ahead and not reports_routes:
         bursts = _Bursts(scheduler, core.model_executor)
         core.step_fn = bursts.step
         scheduler.num_lookahead_tokens = BURST - 1

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from verl_like.config.rollout import RolloutConfig
+from verl_like.extras import compact_routes
 from verl_like.models.source import ModelSource
 from verl_like.models.weights import Weights
 from verl_like.parallel.rank import Rank
@@ -26,13 +27,21 @@ class Unfinished:
     request: Request
     vllm_id: str  # the name that we gave it, with a random suffix
     checked: int = 0  # tokens that are known to complete no stop string
+    routes: Sequence[np.ndarray] = ()  # vLLM's own list, to which each step adds a part
 
     def completion(self, token_ids: Sequence[int], log_probs: Any, reason: FinishReason) -> Completion:
         """`log_probs` are vLLM's flat ones, and may go on beyond `token_ids`."""
         sampled = None
         if self.request.log_probs:  # the sampled token comes first at each position
             sampled = np.array(log_probs.logprobs, np.float32)[log_probs.start_indices[: len(token_ids)]]
-        return Completion(self.request.id, np.array(token_ids, np.int32), sampled, reason)
+        routes = None
+        kept_ids = None
+        if len(token_ids) and self.request.sampling.reports_routes:
+            routes = compact_routes(np.concatenate(self.routes)[: self.request.new_routes(len(token_ids))])
+        if len(token_ids) and self.request.sampling.kept_width:
+            kept_ids = log_probs.of_first(len(token_ids))
+        ids = np.array(token_ids, np.int32)
+        return Completion(self.request.id, ids, sampled, reason, routes=routes, kept_ids=kept_ids)
 
 
 class VllmEngine:
@@ -48,9 +57,10 @@ class VllmEngine:
         self._on_gpu = rank.device.type == "cuda"
         self._memory_peaks = rank.memory_peaks
         self._max_length = plan.max_length
+        self._vocabulary = vocabulary
         self._stop_ids = stop_ids
         self._stop_strings = StopStrings(source)
-        prepare_process(self._on_gpu)
+        prepare_process(self._on_gpu, bool(config.enable_rollout_routing_replay))
         from vllm import LLM
         from vllm.config import VllmConfig
 
@@ -64,6 +74,10 @@ class VllmEngine:
         decode_in_bursts(core)
         self._scheduler = core.scheduler
         self._model = VllmModel(self._llm, source, plan, vocabulary)
+        if config.enable_rollout_routing_replay:
+            from verl_like.rollout.vllm.reports import capture_all_routes
+
+            capture_all_routes(self._model.module, self._on_gpu)
         self._unfinished: dict[int, Unfinished] = {}
         self._with_stop_strings: dict[int, Unfinished] = {}  # a part of them
         self._asleep: set[str] = set()
@@ -89,9 +103,11 @@ class VllmEngine:
             raise RuntimeError("The engine has no weights or is asleep.")
         check_lengths(requests, self._max_length)
         for request, prompt in zip(requests, prompts(requests, self._llm.renderer), strict=True):
-            parameters = sampling_parameters(request, self._stop_ids, self._max_length)
+            parameters = sampling_parameters(request, self._stop_ids, self._max_length, self._vocabulary)
             entry = Unfinished(request, self._engine.add_request(str(request.id), prompt, parameters))
             self._unfinished[request.id] = entry
+            if request.sampling.reports_routes or request.sampling.kept_width:
+                self._collect_reports(entry)
             if request.sampling.stop:
                 self._with_stop_strings[request.id] = entry
 
@@ -157,6 +173,14 @@ class VllmEngine:
         from vllm.config import set_current_vllm_config
 
         return nullcontext() if self._on_gpu else set_current_vllm_config(self._cpu_config)
+
+    def _collect_reports(self, entry: Unfinished) -> None:
+        from verl_like.rollout.vllm.reports import KeptIds
+
+        state = self._engine.output_processor.request_states[entry.vllm_id]
+        entry.routes = state.routed_experts_chunks
+        if entry.request.sampling.kept_width:
+            state.logprobs_processor.logprobs = KeptIds(entry.request.sampling.kept_width)
 
     def _forget(self, id: int) -> Unfinished:
         self._with_stop_strings.pop(id, None)

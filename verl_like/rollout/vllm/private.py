@@ -33,6 +33,27 @@ def prepare_for_a_cpu() -> None:
     _overwrite(CpuCommunicator, "_all_group_ranks_share_shm_group_name", lambda _: False)
 
 
+def capture_routes_on_a_cpu(layer: Any) -> None:
+    """The CPU's experts do not ask their layer's router. While they run, their own choice goes to its capture."""
+    from vllm.model_executor.layers.fused_moe import cpu_fused_moe
+
+    select = cpu_fused_moe.select_experts
+
+    def select_and_capture(*arguments: Any, **keywords: Any) -> Any:
+        weights, experts = select(*arguments, **keywords)
+        layer.router.capture_fn(experts)
+        return weights, experts
+
+    def capturing_forward(*arguments: Any, **keywords: Any) -> Any:
+        _overwrite(cpu_fused_moe, "select_experts", select_and_capture)
+        try:
+            return forward(*arguments, **keywords)
+        finally:
+            _overwrite(cpu_fused_moe, "select_experts", select)
+
+    forward = _overwrite(layer.routed_experts, "forward_monolithic", capturing_forward)
+
+
 def pooled_bytes(tags: Collection[str]) -> int:
     """In the pools that sleep releases. A handle's second entry is its size."""
     from vllm.device_allocator.cumem import CuMemAllocator

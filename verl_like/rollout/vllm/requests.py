@@ -9,7 +9,7 @@ from verl_like.images import EncodedImage
 from verl_like.rollout.engine import Request, seeds_of
 
 
-def sampling_parameters(request: Request, stop_ids: Sequence[int], max_length: int) -> Any:
+def sampling_parameters(request: Request, stop_ids: Sequence[int], max_length: int, vocabulary: int) -> Any:
     """Without stop strings: the engine looks for them itself, because vLLM does not see the tokens drawn earlier."""
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind
@@ -25,7 +25,7 @@ def sampling_parameters(request: Request, stop_ids: Sequence[int], max_length: i
         max_tokens=request.tokens_left(max_length),
         ignore_eos=True,  # only our own stop ids count
         stop_token_ids=sampling.stop_ids(stop_ids),
-        logprobs=sampling.kept_width or (0 if request.log_probs else None),
+        logprobs=min(sampling.kept_width, vocabulary) or (0 if request.log_probs else None),
         routed_experts_prompt_start=request.first_new_route,
         flat_logprobs=True,
         detokenize=False,
