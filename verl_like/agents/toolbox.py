@@ -1,5 +1,6 @@
 """The tools and simulated users that an episode can call."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch.distributed import Store
@@ -9,7 +10,7 @@ from verl_like.agents.interactions import load_interactions
 from verl_like.agents.limits import CallLimits
 from verl_like.agents.tools import BaseTool, load_tools
 from verl_like.config import Config
-from verl_like.data.tokenizer import Tokenizer
+from verl_like.data.tokenizer import Messages, Tokenizer
 
 INTERACTION_METHODS = ("start_interaction", "generate_response", "finalize_interaction")
 
@@ -55,7 +56,21 @@ class Toolbox:
             return interaction_kwargs["name"]
         return next(iter(self.interactions)) if len(self.interactions) == 1 else ""
 
+    def ids_after(self, turn_ids: Sequence[int], replies: Messages, **template_arguments: Any) -> list[int]:
+        """What follows a turn of the model, up to the start of its next one. An image has one placeholder."""
+        tokenizer = self.tokenizer
+        shown = [dict(reply) for reply in replies]
+        for reply in shown:
+            # As in verl, the template is not told the tools' names, unless it needs them.
+            if not tokenizer.replies_need_calls or not reply.get("name"):
+                reply.pop("name", None)
+        ids = tokenizer.after_turn(shown, **template_arguments)
+        if len(turn_ids) and turn_ids[-1] in tokenizer.stop_ids:
+            return ids
+        # A stop string ended the turn, or one of `stop_token_ids`.
+        terminator = self.terminator_before(replies[0]["role"])
+        return ids if list(turn_ids[-1:]) == terminator[-1:] else terminator + ids
+
     def terminator_before(self, role: str) -> list[int]:
         """The ids with which the template ends a turn of the model when a message of this role follows."""
-        terminator = self.tokenizer.terminator_before(role)
-        return self.tokenizer.encode([terminator], [True])[0]
+        return self.tokenizer.encode([self.tokenizer.terminator_before(role)], [True])[0]

@@ -65,7 +65,7 @@ class Tokenizer:
     def shows_tools(self, schemas: list[dict[str, Any]]) -> bool:
         return self.render([QUESTION], tools=schemas) != self.render([QUESTION])
 
-    def after_turn(self, replies: Messages) -> list[int]:
+    def after_turn(self, replies: Messages, **arguments: Any) -> list[int]:
         """What follows the model's stop token: the template's glue, the replies as text, and the next turn's start."""
         role = replies[0]["role"]
         replies = [reply | {"content": self._content_as_text(reply["content"])} for reply in replies]
@@ -74,8 +74,8 @@ class Tokenizer:
             replies = [{"name": "tool", "tool_call_id": f"{index:09}"} | reply for index, reply in enumerate(replies)]
             calls = [{"id": reply["tool_call_id"], "function": {"name": reply["name"]}} for reply in replies]
             turn = CALLING_TURN | {"tool_calls": [marked_call(CALL | call) for call in calls]}
-        marks = self.template.try_render([QUESTION, turn]).count(MARK) or 1
-        *before, rest = self.render([QUESTION, turn, *replies]).split(MARK, marks)
+        marks = self.template.try_render([QUESTION, turn], **arguments).count(MARK) or 1
+        *before, rest = self.render([QUESTION, turn, *replies], **arguments).split(MARK, marks)
         marked_replies = sum(reply["content"] == MARK for reply in replies)
         if not before or rest.count(MARK) < marked_replies:
             raise InputError(f"The chat template cannot show a {role} message after a turn of the model.")
