@@ -13,6 +13,13 @@ class EncodedImage:
     min_pixels: int | None = None
     max_pixels: int | None = None
 
+    @classmethod
+    def of(cls, image: Any) -> "EncodedImage":
+        """From a PIL image, without loss."""
+        png = io.BytesIO()
+        (image.convert("RGB") if image.mode == "CMYK" else image).save(png, "PNG")
+        return cls(png.getvalue())
+
     def loaded(self) -> "EncodedImage":
         """With the file's content, so that other machines need not see the file."""
         return replace(self, source=self.source.read_bytes()) if isinstance(self.source, Path) else self

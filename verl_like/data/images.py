@@ -1,7 +1,6 @@
 """A row's images: finding them, and giving each its tokens in the prompt."""
 
 import base64
-import io
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -80,11 +79,16 @@ def with_images(
     """The ids with each placeholder grown."""
     if not images:
         return ids, None
+    grown_ids = with_grown_placeholders(ids, grown, tokenizer.image_id)
+    return grown_ids, PromptImages(images, ids, len(grown_ids))
+
+
+def with_grown_placeholders(ids: list[int], grown: list[list[int]], placeholder: int) -> list[int]:
     image_tokens = iter(grown)
     grown_ids: list[int] = []
     for token in ids:
-        grown_ids += next(image_tokens) if token == tokenizer.image_id else [token]
-    return grown_ids, PromptImages(images, ids, len(grown_ids))
+        grown_ids += next(image_tokens) if token == placeholder else [token]
+    return grown_ids
 
 
 def _listed(cell: Any) -> list[Any]:
@@ -129,11 +133,7 @@ def _image(record: Record, source: Any) -> EncodedImage:
     if isinstance(source, bytes):
         return EncodedImage(source)
     if hasattr(source, "save"):  # a PIL image
-        if source.mode == "CMYK":
-            source = source.convert("RGB")
-        png = io.BytesIO()
-        source.save(png, "PNG")
-        return EncodedImage(png.getvalue())
+        return EncodedImage.of(source)
     if not isinstance(source, str | Path):
         raise record.error(f"an image must be a path, bytes or a PIL image, not {source!r:.60}.")
     return _named_image(record, str(source))
