@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from verl_like.algorithms.episodes import episode_sums
 from verl_like.batch import Batch
 from verl_like.config.algorithm import KlControlConfig
 from verl_like.deferred import Rows, RowWriter
@@ -32,8 +33,8 @@ def penalised_rewards(batch: Batch, kind: str, coefficient: float) -> tuple[Rows
         kl = part.masked(kl_estimate(part.old_log_probs, part.ref_log_probs, kind))
         rewards.append(part.rewards - coefficient * kl)
         kl_sums.append(part.sum_per_sample(kl))
-    counted = batch.policy_lengths > 0
-    kl_means = torch.cat(kl_sums)[counted] / batch.policy_lengths[counted]
+    lengths = episode_sums(batch, batch.policy_lengths)
+    kl_means = episode_sums(batch, torch.cat(kl_sums))[lengths > 0] / lengths[lengths > 0]
     return rewards.rows(), float(kl_means.mean()) if len(kl_means) else 0.0
 
 

@@ -8,13 +8,14 @@ import torch
 
 from verl_like.algorithms.advantages import estimate
 from verl_like.algorithms.correction import corrected
+from verl_like.algorithms.episodes import episode_sums
 from verl_like.algorithms.kl import next_kl_coefficient, penalised_rewards
 from verl_like.algorithms.mini_batches import resampled
-from verl_like.algorithms.returns import token_rewards
+from verl_like.algorithms.returns import reward_column
 from verl_like.batch import Batch
 from verl_like.checkpoints.progress import Progress
 from verl_like.config import Config
-from verl_like.deferred import PerResponse, Rows
+from verl_like.deferred import Rows
 from verl_like.errors import RunError
 from verl_like.results import metrics
 from verl_like.sampling.batches import deferred_batch_of, fresh_tokens
@@ -84,7 +85,7 @@ class Experience:
     def add_rewards(self, progress: Progress) -> Progress:
         """The scores, less any KL penalty. Returns `progress` with the penalty's next coefficient."""
         algorithm = self._config.algorithm
-        self.batch = self.batch.with_tokens(rewards=PerResponse(self.batch.scores, token_rewards))
+        self.batch = self.batch.with_tokens(rewards=reward_column(self.batch))
         if not algorithm.use_kl_in_reward:
             return progress
 
@@ -97,7 +98,7 @@ class Experience:
         self.metrics["actor/reward_kl_penalty"] = mean_kl
         self.metrics["actor/reward_kl_penalty_coeff"] = coefficient
 
-        responses = int(self.batch.policy_lengths.count_nonzero())
+        responses = int(episode_sums(self.batch, self.batch.policy_lengths).count_nonzero())
         next_coefficient = next_kl_coefficient(coefficient, mean_kl, responses, algorithm.kl_ctrl)
         return replace(progress, kl_coefficient=next_coefficient)
 
