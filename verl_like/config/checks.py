@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 
+from verl_like.config.distillation_checks import distillation_problems, distillation_warnings
 from verl_like.config.schema import Config
 from verl_like.errors import InputError
 
@@ -24,10 +25,11 @@ def check(config: Config) -> None:
         *_algorithm_problems(config),
         *_mode_problems(config),
         *_other_problems(config),
+        *distillation_problems(config),
     ]
     if problems:
         raise InputError("\n".join(problems))
-    for warning in _warnings(config):
+    for warning in (*_warnings(config), *distillation_warnings(config)):
         log.warning(warning)
 
 
@@ -66,7 +68,7 @@ def _algorithm_problems(config: Config) -> Iterator[str]:
     algorithm = config.algorithm
     loss = config.actor.policy_loss
     reward = config.reward
-    if algorithm.adv_estimator == "gae" and config.critic.enable is False and not config.trainer.val_only:
+    if algorithm.adv_estimator == "gae" and config.critic.enable is False and config.learns_from_rewards:
         yield "algorithm.adv_estimator=gae needs the critic that critic.enable=false turns off."
     if algorithm.adv_estimator == "grpo_passk" and config.rollout.n < 2:
         yield f"algorithm.adv_estimator=grpo_passk needs {A}.rollout.n of 2 or more."
@@ -141,7 +143,7 @@ def _other_problems(config: Config) -> Iterator[str]:
 
 def _warnings(config: Config) -> Iterator[str]:
     rollout = config.rollout
-    if config.algorithm.adv_estimator == "grpo" and rollout.n == 1:
+    if config.algorithm.adv_estimator == "grpo" and rollout.n == 1 and config.learns_from_rewards:
         yield f"GRPO with {A}.rollout.n=1 has no baseline: each advantage is the reward itself."
     elif rollout.n > 1 and not (rollout.do_sample and rollout.temperature):
         yield f"Greedy rollouts give {rollout.n} equal responses per prompt."

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from verl_like.config.algorithm import AlgorithmConfig
 from verl_like.config.data import DataConfig
+from verl_like.config.distillation import DistillationConfig
 from verl_like.config.reward import RewardConfig
 from verl_like.config.roles import ActorConfig, ActorRolloutRefConfig, CriticConfig, FsdpConfig, RolloutConfig
 from verl_like.config.secrets import Secrets
@@ -32,6 +33,7 @@ class Config(Section):
     critic: CriticConfig = CriticConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     reward: RewardConfig = RewardConfig()
+    distillation: DistillationConfig = DistillationConfig()
     trainer: TrainerConfig = TrainerConfig()
     global_profiler: ProfilerConfig = ProfilerConfig()
     ray_kwargs: RayConfig = RayConfig()
@@ -68,8 +70,19 @@ class Config(Section):
         return self.secrets().hidden_in_setting("", self.model_dump(mode="json"))
 
     @property
-    def uses_critic(self) -> bool:
+    def distils(self) -> bool:
+        return self.distillation.enabled and not self.trainer.val_only
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        """False if the run only validates, or only distils."""
         if self.trainer.val_only:
+            return False
+        return not self.distillation.enabled or self.distillation.distillation_loss.use_task_rewards
+
+    @property
+    def uses_critic(self) -> bool:
+        if not self.learns_from_rewards:
             return False
         if self.critic.enable is None:
             return self.algorithm.adv_estimator == "gae"
@@ -77,7 +90,7 @@ class Config(Section):
 
     @property
     def uses_reference(self) -> bool:
-        return (self.actor.use_kl_loss or self.algorithm.use_kl_in_reward) and not self.trainer.val_only
+        return (self.actor.use_kl_loss or self.algorithm.use_kl_in_reward) and self.learns_from_rewards
 
     @property
     def needs_reference_model(self) -> bool:

@@ -88,8 +88,8 @@ def _is_secret(key: str, value: Any) -> bool:
     if _SECRET_NAME.search(name):
         return True
     is_doubtful = _DOUBTFUL_NAME.search(name) or ".env_vars." in key
-    # Under `data`, a key is the name of a column.
-    return bool(is_doubtful and not key.lstrip("+.").startswith("data.") and _OPAQUE_VALUE.fullmatch(str(value)))
+    is_of_the_data = key.lstrip("+.").startswith(("data.", "distillation."))  # a column's name, or a value in one
+    return bool(is_doubtful and not is_of_the_data and _OPAQUE_VALUE.fullmatch(str(value)))
 
 
 def _secrets_in(key: str, value: Any) -> Iterator[str]:
