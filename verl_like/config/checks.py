@@ -96,10 +96,7 @@ def _algorithm_problems(config: Config) -> Iterator[str]:
     if correction.loss_type == "reinforce" and not (correction.bypass_mode and loss.loss_mode == "gpg"):
         yield "algorithm.rollout_correction.loss_type=reinforce needs bypass_mode=true, and no other loss_mode."
 
-    if reward.reward_manager.name == "batch" and not function.path:
-        yield "reward.reward_manager.name=batch needs reward.custom_reward_function.path."
-    if reward.reward_model.enable and not reward.reward_model.model_path:
-        yield "reward.reward_model.enable=true needs reward.reward_model.model_path."
+    yield from reward.problems()
 
 
 def _mode_problems(config: Config) -> Iterator[str]:
