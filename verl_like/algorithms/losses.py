@@ -10,6 +10,7 @@ from verl_like.algorithms.kl import kl_estimate
 from verl_like.algorithms.policy_losses import POLICY_LOSSES, Columns, Flagged, policy_loss_of
 from verl_like.batch import Batch
 from verl_like.config.roles import ActorConfig, CriticConfig
+from verl_like.extras import KEPT_IDS, ROUTES
 
 BUILT_IN_COLUMNS = (
     "advantages", "old_log_probs", "ref_log_probs", "rollout_weights", "selected", "starts",
@@ -20,7 +21,7 @@ BUILT_IN_COLUMNS = (
 def for_actor_loss(mini_batch: Batch, config: ActorConfig) -> Batch:
     """Without the columns that the loss cannot read. A user's loss may read any."""
     if config.policy_loss.loss_mode in POLICY_LOSSES:
-        return mini_batch.keep(BUILT_IN_COLUMNS)
+        return mini_batch.keep((*BUILT_IN_COLUMNS, ROUTES, KEPT_IDS))
     return mini_batch
 
 

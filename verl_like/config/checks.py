@@ -150,10 +150,11 @@ def _warnings(config: Config) -> Iterator[str]:
         yield f"The overlong buffer is longer than a response's {shaping.max_resp_len} tokens, so all are penalised."
     if config.data.gen_batch_size not in (None, config.prompts_per_round):
         yield "No effect: data.gen_batch_size, without algorithm.filter_groups.enable=true."
-    if algorithm.rollout_correction.on and (rollout.top_k > 0 or rollout.top_p < 1 or rollout.min_p > 0):
+    truncates = rollout.top_k > 0 or rollout.top_p < 1 or rollout.min_p > 0
+    if algorithm.rollout_correction.on and truncates and not rollout.keep_sampling_mask:
         yield (
             "Rollout correction compares the engine's log-probs after top-k, top-p and min-p with the trainer's "
-            "without."
+            f"without. With {A}.rollout.keep_sampling_mask=true, both are after."
         )
     if config.trainer.v1.is_async and not algorithm.rollout_correction.on:
         yield "Tokens of older weights are trained without a correction: algorithm.rollout_correction.rollout_is=null."

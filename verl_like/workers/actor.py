@@ -8,11 +8,14 @@ from verl_like.algorithms.losses import actor_loss
 from verl_like.batch import Batch
 from verl_like.config.roles import ActorConfig
 from verl_like.dispatch import Output, by_tokens, worker_method
+from verl_like.extras import KEPT_IDS, ROUTES
 from verl_like.models.heads import language_head
+from verl_like.models.kept_tokens import kept_log_probs
 from verl_like.models.lora import adapter_off
 from verl_like.models.source import ModelSource
 from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import ModelPlan
+from verl_like.sharded.replay import Replay
 from verl_like.workers.learning import LearningWorker
 
 
@@ -27,18 +30,20 @@ class ActorWorker(LearningWorker):
     ) -> None:
         make_head = partial(language_head, vocabulary, temperature, plan.keep_logits, config.calculate_sum_pi_squared)
         super().__init__(rank, source, plan, config.optim, make_head)
+        self.model.readouts.append(kept_log_probs)
+        self._replay = Replay(self.model, config.router_replay.mode)
         self._loss = partial(actor_loss, config=config)
         self._columns = ["log_probs", "entropy"]
         if config.calculate_sum_pi_squared:
             self._columns.append("sum_pi_squared")
 
-    @worker_method(by_tokens())
+    @worker_method(by_tokens(ROUTES, KEPT_IDS))
     def log_probs(self, batch: Batch, may_stop: bool = True, columns: Sequence[str] | None = None) -> Output:
         """Gives the columns `log_probs` and `entropy`. Between the updates of a step, it must not stop on SIGTERM."""
-        output = self._infer(batch, *self._columns, may_stop=may_stop)
+        output = self._replay.recorded(batch, lambda part: self._infer(part, *self._columns, may_stop=may_stop))
         return _for_driver(output, batch, columns)
 
-    @worker_method(by_tokens())
+    @worker_method(by_tokens(KEPT_IDS))
     def base_log_probs(self, batch: Batch) -> Output:
         """Gives the column `log_probs`, with the LoRA adapter off."""
         with adapter_off(self.model.model):
@@ -49,7 +54,7 @@ class ActorWorker(LearningWorker):
         """One optimizer step. Gives `log_probs` and `entropy` from before it, which are the old ones by default."""
         self.rank.make_room(self)
         output = self.learner.update(mini_batch, self._loss, lr, "log_probs", "entropy")
-        return _for_driver(output, mini_batch, columns)
+        return _for_driver(self._replay.with_metrics(output), mini_batch, columns)
 
 
 def _for_driver(output: Output, batch: Batch, columns: Sequence[str] | None) -> Output:

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from verl_like.batch import Batch
 from verl_like.dispatch import Output, by_tokens, worker_method
+from verl_like.extras import KEPT_IDS
 from verl_like.models.heads import ValueHead, language_head
+from verl_like.models.kept_tokens import kept_log_probs
 from verl_like.models.source import ModelSource
 from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import ModelPlan
@@ -18,8 +20,9 @@ class ReferenceWorker(ModelWorker):
     def __init__(self, rank: Rank, source: ModelSource, plan: ModelPlan, vocabulary: int, temperature: float) -> None:
         make_head = partial(language_head, vocabulary, temperature, plan.compile, False)
         super().__init__(rank, source, plan, make_head)
+        self.model.readouts.append(kept_log_probs)
 
-    @worker_method(by_tokens())
+    @worker_method(by_tokens(KEPT_IDS))
     def log_probs(self, batch: Batch, may_stop: bool = True) -> Output:
         """Gives the column `log_probs`."""
         return self._infer(batch, "log_probs", may_stop=may_stop)
