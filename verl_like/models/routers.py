@@ -44,7 +44,7 @@ class GateRule:
     scoring: Literal["softmax", "sigmoid", "as given"]
     normalised: bool
 
-    def weights(self, router: nn.Module, logits: Tensor, experts: Tensor) -> Tensor:
+    def weights(self, router: Any, logits: Tensor, experts: Tensor) -> Tensor:
         """[tokens, k] for the `experts`, [tokens, k]."""
         scores = logits.float()
         if self.scoring == "softmax":
@@ -55,7 +55,7 @@ class GateRule:
         if self.normalised:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         if hasattr(router, "per_expert_scale"):
-            weights = weights * router.get_parameter("per_expert_scale")[experts]
+            weights = weights * router.per_expert_scale[experts]
         return weights * getattr(router, "routed_scaling_factor", 1.0)
 
 
