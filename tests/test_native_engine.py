@@ -104,9 +104,8 @@ def test_sampled_frequencies_follow_the_exact_distribution(sampling):
 def sample(logits, sampling, seeds, positions, vocabulary=None):
     rows = {name: torch.full((len(seeds),), getattr(sampling, name)) for name in ("temperature", "top_k", "top_p")}
     sampler = Sampler(LogitRule(vocabulary or len(logits)), compile=False)
-    found = sampler(
-        logits.expand(len(seeds), -1), rows | {"seed": seeds, "length": positions}, sampling.top_k, sampling.top_p < 1
-    )
+    cut = sampler.cut(logits.expand(len(seeds), -1), rows, sampling.top_k, sampling.top_p < 1)
+    found = sampler.draw(cut, rows | {"seed": seeds, "length": positions})
     return [tensor.numpy() for tensor in found]
 
 

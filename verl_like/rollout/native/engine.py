@@ -37,6 +37,7 @@ class NativeEngine:
         self.scheduler = Scheduler(plan, page_tokens, round_steps, stop_ids, StopStrings(source))
         self._model = CachedModel(source, plan, vocabulary, device, self.scheduler.page_count, page_tokens)
         self._decoder = Decoder(self._model, self.scheduler.table.shape, round_steps, _graph_sizes(plan, graph_sizes))
+        self._reports = self._decoder.reports
         self._weights = Offload(keep=False)
         self._cache = Offload(keep=False)
         self._loaded = False
@@ -54,12 +55,14 @@ class NativeEngine:
         if self._cache.in_use or not self._loaded:
             raise RuntimeError("The engine has no weights or is asleep.")
         self.scheduler.add(requests)
+        self._reports.add(requests)
 
     def abort(self, ids: Collection[int]) -> None:
         self.scheduler.abort(ids)
+        self._reports.abort(ids)
 
     def pause(self) -> list[Completion]:
-        return self.scheduler.pause()
+        return self._reports.added_to(self.scheduler.pause())
 
     @torch.no_grad()
     def step(self) -> list[Completion]:
@@ -67,6 +70,7 @@ class NativeEngine:
         while True:
             admission = scheduler.admit()
             self._model.prefill(admission)
+            self._reports.note_prefill(admission)
             for slot, prefix in admission.slots_with_images.items():
                 scheduler.slots["shift"][slot] = prefix.shift
             if not admission.prefills:
@@ -74,10 +78,11 @@ class NativeEngine:
         running, steps = scheduler.next_round()
         if not steps:
             return []
+        penalised_ids = scheduler.penalised_ids(running)
         token_ids, log_probs = self._decoder.run(
-            scheduler.slots[running], scheduler.table[running], steps, scheduler.penalised_ids(running)
+            scheduler.slots[running], scheduler.table[running], steps, penalised_ids, scheduler.running_requests
         )
-        return scheduler.record(running, token_ids, log_probs)
+        return self._reports.added_to(scheduler.record(running, token_ids, log_probs))
 
     @torch.no_grad()
     def load_weights(self, weights: Weights) -> None:

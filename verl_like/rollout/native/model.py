@@ -52,6 +52,10 @@ class CachedModel:
             if plan.graphs and not self._fused:
                 block.forward = partial(_compiled_when_decoding, type(block).forward, block)
 
+    @property
+    def module(self) -> Any:
+        return self._model
+
     def load(self, weights: Weights) -> None:
         missing = self.parameters | self._buffers
         for name, tensor in weights:

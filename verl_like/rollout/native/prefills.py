@@ -53,6 +53,7 @@ class Admission:
     copies: list[PageCopy] = field(default_factory=list)
     partial_copies: list[PartialCopy] = field(default_factory=list)  # into pages whose rest a prefill has written
     slots_with_images: dict[int, Prefix] = field(default_factory=dict)  # they need their prefix's shift
+    prefixes: dict[int, Prefix] = field(default_factory=dict)  # of the requests that start, by their ids
     tokens: int = 0  # counted against the limit of one prefill
 
     def has_run_of(self, prefix: Prefix | None) -> bool:

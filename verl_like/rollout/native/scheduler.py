@@ -80,6 +80,11 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._requests or self._waiting)
 
+    @property
+    def running_requests(self) -> Collection[Request]:
+        """In the order of the slots that `next_round` gives."""
+        return self._requests.values()
+
     def waiting(self) -> list[int]:
         return [entry.request.id for entry in self._waiting if not len(entry.token_ids)]
 
@@ -235,6 +240,7 @@ class Scheduler:
             else:
                 admission.copies.append(copy)
         slot = self._occupy(progress, ids, pages)
+        admission.prefixes[progress.request.id] = prefix
         if prefix.images:
             admission.slots_with_images[slot] = prefix
 
