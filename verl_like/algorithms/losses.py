@@ -14,14 +14,15 @@ from verl_like.extras import KEPT_IDS, ROUTES
 
 BUILT_IN_COLUMNS = (
     "advantages", "old_log_probs", "ref_log_probs", "rollout_weights", "selected", "starts",
-    "loss_weights", "policy_weights", "mean_weights",
+    "loss_weights", "policy_weights", "mean_weights", "teachers", "teacher_log_probs",
 )  # fmt: skip
+TEACHER_PROMPTS = "teacher_prompts"  # an extra: for each response, the ids of its teacher's privileged prompt, or none
 
 
 def for_actor_loss(mini_batch: Batch, config: ActorConfig) -> Batch:
     """Without the columns that the loss cannot read. A user's loss may read any."""
     if config.policy_loss.loss_mode in POLICY_LOSSES:
-        return mini_batch.keep((*BUILT_IN_COLUMNS, ROUTES, KEPT_IDS))
+        return mini_batch.keep((*BUILT_IN_COLUMNS, ROUTES, KEPT_IDS, TEACHER_PROMPTS))
     return mini_batch
 
 
@@ -41,7 +42,7 @@ def actor_loss(outputs: Columns, tokens: Columns, config: ActorConfig) -> tuple[
     none_clipped = torch.zeros_like(mask)
     averaged = {"pg_clipfrac": none_clipped, "pg_clipfrac_lower": none_clipped, **flags}
     averaged["ppo_kl"] = old_log_probs - log_probs
-    metrics = {"pg_loss": loss, **_token_means(averaged, tokens)}
+    metrics = {"pg_loss": loss, **token_means(averaged, tokens)}
 
     if config.entropy_coeff:
         loss = loss - config.entropy_coeff * (outputs["entropy"] * weights).sum()
@@ -73,9 +74,9 @@ def critic_loss(outputs: Columns, tokens: Columns, config: CriticConfig) -> tupl
     clipped_error = (clipped_values - returns).square()
     loss = (torch.maximum(plain_error, clipped_error) * tokens["loss_weights"]).sum() / 2
     averaged = {"vf_clipfrac": clipped_error > plain_error, "vpred_mean": values}
-    return loss, {"vf_loss": loss, **_token_means(averaged, tokens)}
+    return loss, {"vf_loss": loss, **token_means(averaged, tokens)}
 
 
-def _token_means(per_token: Columns, tokens: Columns) -> dict[str, Tensor]:
+def token_means(per_token: Columns, tokens: Columns) -> dict[str, Tensor]:
     weights = tokens["mean_weights"]
     return {name: torch.where(weights != 0, value * weights, 0).sum() for name, value in per_token.items()}

@@ -23,6 +23,8 @@ class TeacherConfig(Section):
     """Column of a privileged prompt, which the teacher reads in place of the student's."""
     trust_remote_code: bool | None = None
     """Run code that comes with its checkpoint. Unset: as for the actor."""
+    override_config: dict[str, Any] = {}
+    """Entries that replace those of its `config.json`."""
     num_replicas: Whole | None = None
     inference: dict[str, Any] = {}
 
@@ -61,7 +63,7 @@ class DistillationConfig(LogProbConfig):
     enabled: bool = False
     """Train the actor towards a teacher, on the actor's own responses."""
     teacher_models: dict[str, TeacherConfig] = {}
-    """`NAME.model_path`, `.key`, `.prompt_key` and `.trust_remote_code` of each teacher; see
+    """`NAME.model_path`, `.key`, `.prompt_key`, `.trust_remote_code` and `.override_config` of each teacher; see
     [Distillation](distillation.md#teachers). `NAME.num_replicas` and `NAME.inference.*` have no effect."""
     teacher_key: str = "data_source"
     """The column whose value chooses a row's teacher."""

@@ -14,7 +14,7 @@ OWN_POOL = "teachers are sharded over the trainer's ranks, and have no pool or e
 
 def distillation_problems(config: Config) -> Iterator[str]:
     if config.distillation.enabled:
-        yield from _teacher_problems(config.distillation)
+        yield from _teacher_problems(config)
         yield from _loss_problems(config)
 
 
@@ -40,7 +40,8 @@ def distillation_warnings(config: Config) -> Iterator[str]:
         )
 
 
-def _teacher_problems(settings: DistillationConfig) -> Iterator[str]:
+def _teacher_problems(config: Config) -> Iterator[str]:
+    settings = config.distillation
     teachers = settings.teachers
     if not teachers:
         yield f"distillation.enabled=true needs {TEACHERS}.{STOCK_TEACHER}.model_path."
@@ -49,6 +50,11 @@ def _teacher_problems(settings: DistillationConfig) -> Iterator[str]:
             yield (
                 f"{TEACHERS}.{name} needs a model_path; or a prompt_key, for the actor itself to teach with a "
                 "privileged prompt."
+            )
+        if teacher.prompt_key and config.rollout.agent.has_own_loops:
+            yield (
+                f"{TEACHERS}.{name}.prompt_key replaces the row's prompt, but your own agents, environments and loops "
+                "build prompts of their own. Remove the key, or use the built-in tool loop."
             )
         if len(teachers) > 1 and not teacher.key:
             yield (

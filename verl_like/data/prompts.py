@@ -10,6 +10,7 @@ from verl_like.config.data import DataConfig
 from verl_like.data import chats
 from verl_like.data.chats import Chat, chat_of, read_chat
 from verl_like.data.custom import records_of
+from verl_like.data.embedded import chat_in
 from verl_like.data.files import Record, is_null
 from verl_like.data.images import grown_tokens, take_images, with_images
 from verl_like.data.lengths import Abridged
@@ -65,6 +66,23 @@ class Prompts(Rows[Prompt]):
         self.examples: dict[tuple[str, bool], Record] = {}  # a row for each data source, with and without an answer
         super().__init__(config, tokenizer, split, "max_prompt_length")
 
+    def ids_from_column(self, prompt: Prompt, column: str) -> np.ndarray:
+        """The row's ids if this column were its prompt. They are never cut, and show the same images."""
+        record = prompt.record
+        record.require(column)
+        with record.blamed():
+            cell = chat_in(record.columns[column])
+        pictures = prompt.images.pictures if prompt.images else ()
+        listed = [vars(picture) | {"image": picture.source} for picture in pictures]
+        columns = record.columns | {column: cell, self._config.image_key: listed}
+        draft = self._draft(replace(record, columns=columns), column)
+        if draft.images != pictures:
+            raise record.error(f"the column {column!r} must show the prompt's images, and no others.")
+        (ids,) = self._tokenizer.encode([draft.text], [bool(draft.chat.messages)])
+        grown = grown_tokens(record, ids, pictures, self._tokenizer)
+        ids, _ = with_images(ids, pictures, grown, self._tokenizer)
+        return np.array(ids, np.int32)
+
     def _read(self) -> None:
         config = self._config
         answers = (config.answer_key,) if config.answer_key else ANSWER_COLUMNS
@@ -73,7 +91,7 @@ class Prompts(Rows[Prompt]):
         drafts: list[_Draft] = []
         characters = 0
         for record in records_of(config, self._tokenizer, self._split, [config.prompt_key], known):
-            drafts.append(self._draft(record))
+            drafts.append(self._draft(record, config.prompt_key))
             characters += len(drafts[-1].text)
             if len(drafts) == ROWS_AT_ONCE or characters > CHARACTERS_AT_ONCE:
                 self._add_all(drafts)
@@ -87,8 +105,8 @@ class Prompts(Rows[Prompt]):
     def _render(self, chat: Chat) -> Rendered:
         return Rendered(self._tokenizer.render(chat.messages, True, **chat.template_arguments))
 
-    def _draft(self, record: Record) -> _Draft:
-        chat, content = self._chat_and_content(record)
+    def _draft(self, record: Record, column: str) -> _Draft:
+        chat, content = self._chat_and_content(record, column)
         row = take_images(record, content, self._config, self._tokenizer)
         agent_tools = self._tools_for(row.record, not isinstance(content, str))
         if isinstance(row.content, str):
@@ -101,17 +119,17 @@ class Prompts(Rows[Prompt]):
                 text = self._render(chat).text
         return _Draft(row.record, chat, row.content, row.images, text, self._abridged(record, text), hides_tools)
 
-    def _chat_and_content(self, record: Record) -> tuple[Chat, str | Messages]:
+    def _chat_and_content(self, record: Record, column: str) -> tuple[Chat, str | Messages]:
         config = self._config
-        cell = record.columns[config.prompt_key]
+        cell = record.columns[column]
         if isinstance(cell, str):
             if not cell.strip():
-                raise record.error(f"the column {config.prompt_key!r} is empty.")
+                raise record.error(f"the column {column!r} is empty.")
             if config.plain_prompts == "raw" or config.rendered_prompts:
                 return chat_of(record, []), cell
             chat = chat_of(record, [{"role": "user", "content": cell}])
         else:
-            chat = read_chat(record, config.prompt_key)
+            chat = read_chat(record, column)
         if config.rendered_prompts:
             return replace(chat, messages=[]), chats.rendered_text(record, chat.messages)
         return chat, chat.messages

@@ -39,7 +39,7 @@ class Ties:
 
     def watch(self, step: int, samples: Sequence[Sample]) -> None:
         scored = [sample for sample in samples if sample.outcome.score is not None]
-        if len(scored) < 2:
+        if len(scored) < 2 or not self._config.learns_from_rewards:
             return
         groups = _comparable_groups(scored)
         if not groups or self._config.algorithm.adv_estimator in BASELINE_IS_NOT_THE_GROUP:

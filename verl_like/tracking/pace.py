@@ -15,6 +15,7 @@ PHASE_NAMES = {
     "reward": "scoring",
     "old_log_prob": "old log-probs",
     "ref": "reference log-probs",
+    "teacher": "asking the teacher",
     "values": "values",
     "adv": "advantages",
     "update_critic": "updating the critic",

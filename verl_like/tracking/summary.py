@@ -11,7 +11,12 @@ from verl_like.tracking.table import is_supervised
 from verl_like.tracking.text import duration, number, one_line
 from verl_like.tracking.tracker import Ending, Metrics
 
-TRAINING_CURVES = {"critic/score/mean": "reward", "train/loss": "loss", "response_length/mean": "response length"}
+TRAINING_CURVES = {
+    "critic/score/mean": "reward",
+    "actor/distillation/loss": "distillation loss",
+    "train/loss": "loss",
+    "response_length/mean": "response length",
+}
 VALIDATION_PATTERNS = ("val-core/*/mean@*", "val/loss")
 MOST_AVERAGED_STEPS = 10
 

@@ -32,7 +32,7 @@ REINFORCEMENT = (
     Column("val", ("val-core/*/mean@*",)),
     Column("length", ("response_length/mean",)),
     Column("entropy", ("actor/entropy",)),
-    Column("KL", ("actor/kl_loss", "actor/reward_kl_penalty", "actor/ppo_kl")),
+    Column("KL", ("actor/distillation/loss", "actor/kl_loss", "actor/reward_kl_penalty", "actor/ppo_kl")),
     Column("grad", ("actor/grad_norm",)),
     *SPEED,
 )

@@ -30,7 +30,7 @@ class ActorUpdates:
         self._is_due = step >= config.trainer.critic_warmup
         correction = config.algorithm.rollout_correction
         # Both look at the whole mini-batch under the present policy, which takes a forward pass of its own.
-        self._selects = config.actor.policy_loss.loss_mode in SELECTING
+        self._selects = config.actor.policy_loss.loss_mode in SELECTING and config.learns_from_rewards
         self._corrects = correction.bypass_mode and (correction.weighs or correction.rejects)
         self._mini_batches: list[Batch] = []
         self._correction_metrics: list[dict[str, float]] = []  # of each mini-batch
@@ -39,7 +39,7 @@ class ActorUpdates:
 
     def prepare(self, batch: Batch) -> None:
         minis = list(mini_batches(batch, self._config.actor, self._seed)) if self._is_due else []
-        if not self._corrects and not needs_zero_advantages(self._config.actor):
+        if not (self._corrects or self._config.distils or needs_zero_advantages(self._config.actor)):
             minis = [without_zero_advantages(mini) for mini in minis]
         self._mini_batches = self._old.attach(minis)
         if self._is_due and self._config.algorithm.rollout_correction.on:

@@ -15,7 +15,7 @@ from verl_like.algorithms.returns import reward_column
 from verl_like.batch import Batch
 from verl_like.checkpoints.progress import Progress
 from verl_like.config import Config
-from verl_like.deferred import Rows
+from verl_like.deferred import PerResponse, Rows
 from verl_like.errors import RunError
 from verl_like.results import metrics
 from verl_like.sampling.batches import deferred_batch_of, fresh_tokens
@@ -75,6 +75,12 @@ class Experience:
             log_probs = column_from(forward, "log_probs", self.batch, self._config)
         self.batch = self.batch.with_tokens(ref_log_probs=log_probs)
 
+    def add_teachers(self, samples: Sequence[Sample]) -> None:
+        if not self._roles.teaching:
+            return
+        with self._timed("teacher"):
+            self.batch = self._roles.teaching.taught(self.batch, samples)
+
     def add_values(self) -> None:
         if not self._roles.critic:
             return
@@ -86,7 +92,7 @@ class Experience:
         """The scores, less any KL penalty. Returns `progress` with the penalty's next coefficient."""
         algorithm = self._config.algorithm
         self.batch = self.batch.with_tokens(rewards=reward_column(self.batch))
-        if not algorithm.use_kl_in_reward:
+        if not (algorithm.use_kl_in_reward and self._config.learns_from_rewards):
             return progress
 
         coefficient = algorithm.kl_ctrl.kl_coef
@@ -110,6 +116,9 @@ class Experience:
             self.metrics |= correction_metrics
 
     def add_advantages(self) -> None:
+        if not self._config.learns_from_rewards:
+            self.batch = self.batch.with_tokens(advantages=PerResponse(torch.zeros(len(self.batch)), Batch.spread))
+            return
         if self._config.actor.calculate_sum_pi_squared:
             self.batch = self.batch.with_tokens(
                 old_log_probs=self.old_policy.log_probs(),

@@ -70,6 +70,7 @@ class PpoTrainer:
         # Advantages.
         experience = self._experience(samples, step, timed)
         experience.add_reference_log_probs()
+        experience.add_teachers(samples)
         experience.add_values()
         progress = experience.add_rewards(progress)
         experience.add_rollout_correction()
@@ -125,7 +126,7 @@ class PpoTrainer:
 
     def _experience(self, samples: list[Sample], step: int, timed: Timings) -> Experience:
         experience = Experience.of(self.config, self.roles, samples, step, timed)
-        if self.config.algorithm.adv_estimator == "remax":
+        if self.config.algorithm.adv_estimator == "remax" and self.config.learns_from_rewards:
             data = self.job.train
             assert data is not None
             rows = [group[0].group % len(data) for group in groups_of(samples)]

@@ -8,9 +8,12 @@ from verl_like.controller.roles import ActorGroup, CriticGroup, ReferenceGroup
 from verl_like.models.source import ModelSource
 from verl_like.planning.plan import Plan
 from verl_like.rollout.sampling import Sampling
+from verl_like.trainer.teacher_inputs import Teachers
+from verl_like.trainer.teaching import Teaching
 from verl_like.workers.actor import ActorWorker
 from verl_like.workers.critic import CriticWorker
 from verl_like.workers.frozen import ReferenceWorker
+from verl_like.workers.student import StudentWorker
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,19 @@ class Roles:
     actor: ActorGroup
     reference: ReferenceGroup | None
     critic: CriticGroup | None
+    teaching: Teaching | None = None
 
 
 def start_roles(
-    pool: ResourcePool, config: Config, sources: dict[str, ModelSource], plan: Plan, vocabulary: int
+    pool: ResourcePool,
+    config: Config,
+    sources: dict[str, ModelSource],
+    plan: Plan,
+    vocabulary: int,
+    teachers: Teachers | None = None,
 ) -> Roles:
+    if teachers:
+        teachers.fetch_weights()
     policy = sources["actor"]
     temperature = Sampling.of(config.rollout).temperature
     actor = start_actor(pool, config, policy, plan, vocabulary, temperature)
@@ -33,7 +44,8 @@ def start_roles(
     critic = None
     if config.uses_critic:
         critic = CriticGroup(pool, "critic", CriticWorker, sources["critic"], plan.models["critic"], config.critic)
-    return Roles(actor, reference, critic)
+    teaching = Teaching(pool, config, teachers, actor, plan, vocabulary) if teachers else None
+    return Roles(actor, reference, critic, teaching)
 
 
 def start_actor(
@@ -43,4 +55,7 @@ def start_actor(
     actor_plan = plan.models["actor"]
     if config.trainer.val_only:
         return ActorGroup(pool, "actor", ReferenceWorker, source, actor_plan, vocabulary, temperature)
-    return ActorGroup(pool, "actor", ActorWorker, source, actor_plan, config.actor, vocabulary, temperature)
+    arguments = (source, actor_plan, config.actor, vocabulary, temperature)
+    if config.distils:
+        return ActorGroup(pool, "actor", StudentWorker, *arguments, config.distillation)
+    return ActorGroup(pool, "actor", ActorWorker, *arguments)

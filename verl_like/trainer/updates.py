@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import Protocol
 
+from verl_like.algorithms.distillation import LARGEST, SMALLEST
 from verl_like.algorithms.losses import for_actor_loss
 from verl_like.algorithms.schedule import learning_rate
 from verl_like.batch import Batch
@@ -19,6 +20,7 @@ from verl_like.trainer.job import Progress
 
 log = logging.getLogger(__name__)
 WORK = ("work/tokens", "work/attended_pairs", "work/scored")
+EXTREMES = {SMALLEST: min, LARGEST: max}  # the metrics that are not averaged over the updates
 
 
 class Updated(Protocol):
@@ -82,7 +84,8 @@ class Updates:
             return
         for name in applied[0]:
             if name not in WORK:
-                self.metrics[f"{role}/{name}"] = fmean(update[name] for update in applied)
+                combine = EXTREMES.get(name, fmean)
+                self.metrics[f"{role}/{name}"] = combine([update[name] for update in applied])
 
     def _add_utilisation(self, role: str, outputs: list[Output]) -> None:
         """Recomputed layers, repeated logits and fillers do not count."""
