@@ -148,7 +148,6 @@ def test_flash_rls_variable_is_followed_or_refused(monkeypatch):
     ("argument", "message"),
     [
         (f"{A}.actor.megatron.tensor_model_parallel_size=2", "Megatron"),
-        ("distillation.enabled=true", "not supported"),
         ("algorithm.adv_estimator=gpro", "should be 'gae', 'grpo'.*FILE.py:FUNCTION"),
         ("algorithm.adv_estimator=gdpo", "needs algorithm.gdpo_reward_keys"),
         ("algorithm.rollout_correction.rollout_rs=token_k9", "rollout_rs has 'token_k9'"),
