@@ -55,7 +55,7 @@ def test_prefixes_spellings_and_repeats():
         ("data.train_batch_size=0", "greater than or equal to 1"),
         (f"{A}.actor.optim.lr=nan", "finite"),
         (f"{A}.actor.ppo_mini_batch_size=2000", "exceeds data.train_batch_size=1024"),
-        (f"{A}.actor.strategy=megatron", "Megatron"),
+        (f"{A}.actor.strategy=veomni", "always uses FSDP2"),
         (f"{A}.rollout=1", "is a group of settings"),
         ("trainer.resume_from_path=x", "resume_mode=resume_path"),
         ("trainer.forward_env=[NO_SUCH_VARIABLE]", "not set in this shell"),

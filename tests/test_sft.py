@@ -230,7 +230,7 @@ def test_the_keys_of_both_trainers(messages):
     }
     assert load_sft_config(new).actor.ulysses_sequence_parallel_size == 2
     for key, value, message in [
-        ("engine", "megatron", "Megatron"),
+        ("engine", "veomni", "always uses FSDP2"),
         ("algorithm.gamma", 1, "main_ppo"),
         ("optim.lr", "x", "optim.lr=x"),
     ]:

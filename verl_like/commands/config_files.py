@@ -21,6 +21,7 @@ from verl_like.errors import InputError
 BASES = Path(__file__).with_name("configs")
 # The roots that verl's users inherit. Our defaults take their place.
 ROOTS = ("ppo_trainer", "sft_trainer", "sft_trainer_engine", "fully_async_ppo_trainer", "one_step_off_ppo_trainer")
+MEGATRON_ROOT = "ppo_megatron_trainer"
 # Of a file's `hydra` section. The rest concerns Hydra's own logs and plug-ins.
 HYDRA_KEYS = (
     "hydra.mode", "hydra.run.dir", "hydra.sweep", "hydra.job.name", "hydra.job.env_set", "hydra.sweeper.params",
@@ -42,16 +43,10 @@ class ConfigFiles:
 
     def read(self, group_choices: Sequence[str], dialect: Dialect) -> dict[str, Any]:
         """Any key may be the user's own. A base that we ship is taken if there is no file of that name."""
-        if "megatron" in Path(self.name).name:
-            raise InputError(
-                f"--config-name={self.name}: Megatron is not supported; remove the option to train with FSDP2."
-            )
         try:
             tree = self._composed(group_choices)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
             reason = " ".join(str(error).split("Config search path")[0].split())
-            if "megatron" in reason:
-                reason += ". Megatron is not supported"
             raise InputError(f"{self._file() or self.name} cannot be read: {reason}") from None
         settings = [(key, value) for key, value in flatten(tree) if _counts(key, value, dialect)]
         # A dump holds a key in two spellings, of which the user changed one. That one goes last, and wins.
@@ -73,6 +68,7 @@ class ConfigFiles:
 
     def _composed(self, group_choices: Sequence[str]) -> Any:
         bases: dict[str, Any] = {root: {} for root in ROOTS}
+        bases[MEGATRON_ROOT] = {"model_engine": "megatron"}
         bases |= {base.stem: yaml.safe_load(base.read_text()) for base in BASES.glob("*.yaml")}
         file = self._file()
         primary = (file.name if file else Path(self.name).name).removesuffix(".yaml")

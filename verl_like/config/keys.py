@@ -1,11 +1,13 @@
 """How a command reads keys that are no fields of its schema: as other spellings, as without effect, or as refused.
 
 `A.` stands for `actor_rollout_ref.`. A key also covers everything below it, and `{a,b}` lists alternatives.
+In the last part of a rule's key, `*` stands for any characters.
 """
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from verl_like.config.schema import Config
@@ -27,6 +29,7 @@ class Dialect:
         self.schema = schema
         self.spellings = {old: expand(ours)[0] for pattern, ours in spellings.items() for old in expand(pattern)}
         self.rules = {key: rule for rule in rules for key in expand(rule.keys)}
+        self._patterns = [key.rpartition(".") for key in self.rules if "*" in key]
 
     def canonical(self, key: str) -> str:
         """The key in the schema's own spelling."""
@@ -36,8 +39,14 @@ class Dialect:
         return self.canonical(self.spellings[old_prefix] + key.removeprefix(old_prefix))
 
     def rule_for(self, key: str) -> Rule | None:
-        prefix = _longest_prefix(self.rules, key)
-        return None if prefix is None else self.rules[prefix]
+        """That of the longest prefix."""
+        while key and key not in self.rules:
+            group, _, name = key.rpartition(".")
+            for pattern_group, _, pattern in self._patterns:
+                if group == pattern_group and fnmatchcase(name, pattern):
+                    return self.rules[f"{group}.{pattern}"]
+            key = group
+        return self.rules.get(key)
 
 
 def expand(pattern: str) -> list[str]:

@@ -14,6 +14,7 @@ from verl_like.config.checks import check
 from verl_like.config.inheritance import inherited, note_inheritance
 from verl_like.config.interpolation import HYDRA_DEFAULTS, interpolate, is_interpolated
 from verl_like.config.keys import Dialect, covers
+from verl_like.config.megatron_keys import layout_line
 from verl_like.config.mistakes import is_mistaken, keys_below, why_unknown
 from verl_like.config.schema import Config
 from verl_like.config.secrets import Secrets, variables_named_in
@@ -37,6 +38,7 @@ class _Sorted:
 
     values: dict[str, Any] = field(default_factory=dict)  # in the schema's spelling
     as_written: dict[str, str] = field(default_factory=dict)  # the user's spelling of each
+    megatron_layout: str | None = None  # a line for the console
     own_keys: list[str] = field(default_factory=list)
     without_effect: dict[str, list[str]] = field(default_factory=dict)  # by reason
 
@@ -51,6 +53,8 @@ def load_config(settings: Mapping[str, Any], dialect: Dialect = PPO) -> Config:
         note_inheritance(config, keys.values)
         check(config)
         replay.check(config)
+    if keys.megatron_layout:
+        log.info(keys.megatron_layout)
     for reason, ignored in keys.without_effect.items():
         log.info("No effect: %s (%s).", ", ".join(ignored), reason)
     if keys.own_keys:
@@ -94,7 +98,7 @@ def _parse(settings: Mapping[str, Any], dialect: Dialect) -> tuple[Config, _Sort
 
 def _sort(given: dict[str, Any], added: Collection[str], dialect: Dialect) -> _Sorted:
     """`added` are the keys that came with a `+`."""
-    keys = _Sorted()
+    keys = _Sorted(megatron_layout=layout_line(given))
     for key, value in translated(given).items():
         name = dialect.canonical(key)
         rule = dialect.rule_for(name)

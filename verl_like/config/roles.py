@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 
 # Every section of a role can be imported from here.
 from verl_like.config.model import FsdpConfig, LogProbConfig, ModelConfig, PolicyModelConfig, ShardingConfig
@@ -36,14 +36,27 @@ class OptimConfig(Section):
     """Training steps of linear warm-up. Negative: use the ratio."""
     lr_warmup_steps_ratio: Fraction = 0.0
     """Warm-up as a share of all training steps."""
+    lr_warmup_init: NonNegative = 0.0
+    """The learning rate from which the warm-up rises."""
     zero_indexed_step: bool = True
     """Count the schedule from 0, so that step 1 of a warm-up has a learning rate of 0."""
-    lr_scheduler_type: Literal["constant", "cosine"] = "constant"
+    lr_scheduler_type: Literal["constant", "cosine", "linear", "inverse_square_root"] = "constant"
     """What follows the warm-up. The schedule moves once per training step."""
     min_lr_ratio: Fraction | None = 0.0
-    """Floor of the cosine, as a share of `lr`."""
+    """Floor of the decay, as a share of `lr`."""
+    min_lr: NonNegative | None = None
+    """The floor as a learning rate, in place of the ratio."""
+    lr_decay_steps: Count | None = None
+    """Training steps until the floor is reached, with those of the warm-up. Unset: all steps."""
     num_cycles: Positive = 0.5
     """Cosine periods after the warm-up."""
+
+    @field_validator("min_lr", "lr_warmup_init")
+    @classmethod
+    def _is_below_lr(cls, value: float | None, info: ValidationInfo) -> float | None:
+        if value and value > info.data.get("lr", value):
+            raise ValueError(f"it should be at most lr={info.data['lr']}")
+        return value
 
 
 class CriticOptimConfig(OptimConfig):
@@ -165,3 +178,5 @@ class ActorRolloutRefConfig(Section):
     actor: ActorConfig = ActorConfig()
     ref: ReferenceConfig = ReferenceConfig()
     rollout: RolloutConfig = RolloutConfig()
+    fit_layout: bool = False
+    """Lower a Ulysses size that a model cannot take, and do not refuse it. Megatron's keys turn this on."""

@@ -1,5 +1,6 @@
 """The settings of supervised fine-tuning. The keys of verl's two SFT trainers are spellings of the actor's."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, cast
 
@@ -107,11 +108,13 @@ SFT = Dialect(SftConfig, verl_keys.SPELLINGS | SPELLINGS, (*verl_keys.WITHOUT_EF
 
 def load_sft_config(settings: Mapping[str, Any]) -> SftConfig:
     given = dict(flatten(settings))
-    if given.get("optim") == "fsdp":  # this and `engine` choose a group of verl's defaults
+    if given.get("optim") in ("fsdp", "megatron"):  # this and `engine` choose a group of verl's defaults
         del given["optim"]
     engine = given.pop("engine", "fsdp")
-    if engine != "fsdp":
-        raise InputError(f"engine={engine}: training always uses FSDP2; Megatron and others are not supported.")
+    if engine == "megatron":
+        given = {_as_megatron_key(key): value for key, value in given.items()} | {"model_engine": "megatron"}
+    elif engine != "fsdp":
+        raise InputError(f"engine={engine}: training always uses FSDP2, and only Megatron's layout is mapped onto it.")
     names = {key.lstrip("+"): key for key in given}
     defaults: dict[str, Any] = dict(DEFAULTS)
     if "model.partial_pretrain" in names:
@@ -123,6 +126,10 @@ def load_sft_config(settings: Mapping[str, Any]) -> SftConfig:
         defaults["data.layout"] = "pairs"
     defaults = {key: value for key, value in defaults.items() if key not in names}
     return _as_policy_gradient(load_config(defaults | given, SFT))
+
+
+def _as_megatron_key(key: str) -> str:
+    return re.sub(r"^(\+*)engine\.", r"\1actor_rollout_ref.actor.megatron.", key)
 
 
 def _as_policy_gradient(config: Config) -> SftConfig:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from verl_like.config import async_keys, sampling_keys
+from verl_like.config import async_keys, megatron_keys, sampling_keys
 from verl_like.config.keys import OFF, Dialect, Rule
 from verl_like.config.schema import Config
 
@@ -32,7 +32,6 @@ SPELLINGS = {
     "A.ref.fsdp_config.ulysses_sequence_parallel_size": "A.ref.ulysses_sequence_parallel_size",
     "critic.fsdp.ulysses_sequence_parallel_size": "critic.ulysses_sequence_parallel_size",
     "A.actor.fsdp_config.use_torch_compile": "A.actor.use_torch_compile",
-    "A.actor.{megatron,veomni}.router_replay": "A.actor.router_replay",
     "A.actor.dtype": "A.actor.fsdp_config.dtype",
     "A.actor.loss_mode": "A.actor.policy_loss.loss_mode",
     **{f"A.actor.{name}": f"A.actor.policy_loss.{name}" for name in ("clip_cov_ratio", "clip_cov_lb", "clip_cov_ub")},
@@ -50,6 +49,7 @@ SPELLINGS = {
     "trainer.profile_steps": "global_profiler.steps",
     "trainer.val_generations_to_log_to_wandb": "trainer.log_val_generations",
     **async_keys.SPELLINGS,
+    **megatron_keys.SPELLINGS,
 }
 
 # Keys that stand for other keys with other values, in the words of docs/settings.md. See `translated`.
@@ -60,6 +60,7 @@ TRANSLATIONS = {
     "algorithm.rollout_correction.use_policy_gradient": "true: `loss_type=reinforce`",
     "trainer.remove_previous_ckpt_in_save": "true: `max_actor_ckpt_to_keep=1` and `max_critic_ckpt_to_keep=1`",
     **async_keys.TRANSLATIONS,
+    **megatron_keys.TRANSLATIONS,
 }
 
 WITHOUT_EFFECT = (
@@ -148,19 +149,15 @@ WITHOUT_EFFECT = (
         "it belongs to a feature that is off",
     ),
     *async_keys.WITHOUT_EFFECT,
+    *megatron_keys.WITHOUT_EFFECT,
     *sampling_keys.WITHOUT_EFFECT,
 )
 
 REFUSED = (
     Rule(
-        f"{{{{A.actor,A.ref,critic,{REWARD_MODEL},{FSDP}}}.strategy,model_engine}}",
-        "training always uses FSDP2; Megatron and other back ends are not supported",
+        f"{{{{A.actor,A.ref,critic,{REWARD_MODEL},{FSDP}}}.strategy,model_engine,A.actor.model_engine}}",
+        "training always uses FSDP2, and only Megatron's layout is mapped onto it",
         ("fsdp", "fsdp2", "dp"),
-    ),
-    Rule(
-        f"{{A.actor,A.ref,critic,{REWARD_MODEL}}}.megatron",
-        "Megatron is not supported; remove the key to train with FSDP2",
-        (),
     ),
     Rule("A.rollout.mode", "`trainer.v1.trainer_mode` selects asynchronous training", ("sync", "async")),
     Rule("A.rollout.logprobs_mode", "log-probs are those of the sampled distribution", ("processed_logprobs",)),
@@ -169,7 +166,7 @@ REFUSED = (
     Rule(
         "{A.actor,critic}.optim.{optimizer,optimizer_impl,override_optimizer_config}",
         "the optimizer is AdamW",
-        (None, "AdamW", "torch.optim"),
+        (None, "AdamW", "adam", "torch.optim"),
     ),
     Rule(
         f"{FSDP}.mixed_precision.{{reduce_dtype,buffer_dtype}}",
@@ -204,6 +201,7 @@ REFUSED = (
         OFF,
     ),
     Rule("trainer.default_hdfs_dir", "HDFS is not supported; mount it, and set `trainer.default_local_dir`", OFF),
+    *megatron_keys.REFUSED,
     *sampling_keys.REFUSED,
 )
 
@@ -218,7 +216,7 @@ def translated(given: dict[str, Any]) -> dict[str, Any]:
     if given.pop("trainer.remove_previous_ckpt_in_save", False):
         given["trainer.max_actor_ckpt_to_keep"] = 1
         given["trainer.max_critic_ckpt_to_keep"] = 1
-    return async_keys.translated(given)
+    return async_keys.translated(megatron_keys.translated(given))
 
 
 def _old_forms_of_correction(given: dict[str, Any]) -> dict[str, Any]:

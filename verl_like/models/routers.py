@@ -8,7 +8,9 @@ from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from verl_like.models.blocks import blocks_of
 
@@ -103,6 +105,28 @@ def tap_routers(model: Any, rule: GateRule | None) -> dict[int, Tap]:
 def tap_experts(model: Any) -> dict[int, Tap]:
     """For an engine, whose kernels may stand in for its routers. These taps only note what is `used`."""
     return {index: _tapped(mixture.experts, _listen, Tap()) for index, mixture in _mixtures(model).items()}
+
+
+def route_in_float32(skeleton: Any) -> bool:
+    """Make the routers' products float32. False, with no change, if what follows them might not take that type."""
+    routers = routers_of(skeleton)
+    if routers and gate_rule(skeleton) is None:
+        return False
+    for router in routers.values():
+        router.__class__ = _subclass(type(router), _in_float32)
+    return True
+
+
+class _Float32Products(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.linear:
+            args = [None if tensor is None else tensor.float() for tensor in args]
+        return function(*args, **(kwargs or {}))
+
+
+def _in_float32(forward: Callable[..., Any], router: Any, hidden: Tensor) -> Any:
+    with _Float32Products():
+        return forward(router, hidden)
 
 
 def _route(forward: Callable[..., Any], router: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
