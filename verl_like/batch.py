@@ -86,6 +86,7 @@ class Batch:
     pictures: tuple[tuple[EncodedImage, ...], ...] = ()  # the images of each prompt; empty if no prompt has any
     deferred: Mapping[str, Deferred] = field(default_factory=dict)
     extras: Mapping[str, Extra] = field(default_factory=dict)
+    reply_pictures: tuple[tuple[EncodedImage, ...], ...] = ()  # the images within each response; empty if none has any
 
     ids = SampleColumn()  # the sample's place in the batch that it was created in; it survives every selection
     groups = SampleColumn()  # index of its prompt
@@ -227,6 +228,9 @@ class Batch:
     def with_pictures(self, pictures: Sequence[tuple[EncodedImage, ...]]) -> Self:
         return replace(self, pictures=tuple(pictures) if any(pictures) else ())
 
+    def with_reply_pictures(self, pictures: Sequence[tuple[EncodedImage, ...]]) -> Self:
+        return replace(self, reply_pictures=tuple(pictures) if any(pictures) else ())
+
     def with_extra(self, name: str, of_responses: Sequence[np.ndarray], of_prompts: Sequence[np.ndarray] = ()) -> Self:
         """Internal."""
         return replace(self, extras={**self.extras, name: Extra(of_responses, of_prompts)})
@@ -255,6 +259,7 @@ class Batch:
         prompt_starts = self._prompt_offsets[used_groups]
         prompt_lengths = self.prompt_lengths[used_groups]
         images = [self.pictures[group] for group in used_groups.tolist()] if self.pictures else []
+        in_replies = [self.reply_pictures[sample] for sample in index.tolist()] if self.reply_pictures else []
 
         starts = self.offsets[index]
         lengths = self.lengths[index]
@@ -267,6 +272,7 @@ class Batch:
             tokens=TensorDict(token_columns, [int(lengths.sum())]),
             deferred={name: column.select(index) for name, column in self.deferred.items()},
             extras={name: extra.select(index, used_groups) for name, extra in self.extras.items()},
+            reply_pictures=tuple(in_replies) if any(in_replies) else (),
         ).with_pictures(images)
 
     @cached_property

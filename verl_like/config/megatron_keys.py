@@ -1,4 +1,4 @@
-"""The keys of verl's Megatron back end. Its layout is mapped onto FSDP2, and what changes results is obeyed or refused."""
+"""The keys of verl's Megatron back end. Its layout maps onto FSDP2; what changes results is obeyed or refused."""
 
 from typing import Any, NamedTuple
 

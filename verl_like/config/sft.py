@@ -80,7 +80,8 @@ RULES = (
     Rule("data.{pad_mode,balance_dp_token,num_workers}", "rows are tokenised once, packed and balanced"),
     Rule("data.ignore_input_ids_mismatch", "a chat is always rendered whole"),
     Rule(
-        "{algorithm,critic,reward,A.rollout,A.ref,A.actor.{ppo_mini_batch_size,ppo_epochs,shuffle,loss_agg_mode,"
+        "{algorithm,critic,distillation.enabled,reward,A.rollout,A.ref,"
+        "A.actor.{router_replay,ppo_mini_batch_size,ppo_epochs,shuffle,loss_agg_mode,"
         "loss_scale_factor,policy_loss,clip_ratio,clip_ratio_low,clip_ratio_high,clip_ratio_c,tau_pos,tau_neg,"
         "entropy_coeff,use_kl_loss,kl_loss_coef,kl_loss_type,calculate_sum_pi_squared},data.{max_prompt_length,"
         "max_response_length,gen_batch_size,plain_prompts,answer_key,reward_fn_key},trainer.{critic_warmup,"

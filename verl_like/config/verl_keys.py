@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from verl_like.config import async_keys, megatron_keys, sampling_keys
+from verl_like.config import async_keys, distillation_keys, megatron_keys, sampling_keys
 from verl_like.config.keys import OFF, Dialect, Rule
 from verl_like.config.schema import Config
 
@@ -145,10 +145,11 @@ WITHOUT_EFFECT = (
         "it concerns verl's inner workings",
     ),
     Rule(
-        f"{{distillation,skip,data.audio_key,{{A.actor,A.rollout,{FSDP}}}.qat,{{{MODEL},A.rollout}}.mtp}}",
+        f"{{skip,data.audio_key,{{A.actor,A.rollout,{FSDP}}}.qat,{{{MODEL},A.rollout}}.mtp}}",
         "it belongs to a feature that is off",
     ),
     *async_keys.WITHOUT_EFFECT,
+    *distillation_keys.WITHOUT_EFFECT,
     *megatron_keys.WITHOUT_EFFECT,
     *sampling_keys.WITHOUT_EFFECT,
 )
@@ -182,9 +183,9 @@ REFUSED = (
     Rule("A.ref.model", "the reference is always the starting policy", OFF),
     Rule(f"{MODEL}.lora.{{rank,adapter_path}}", "use `lora_rank` and `lora_adapter_path`", OFF),
     Rule(
-        f"{{distillation.enabled,{{A.actor,A.rollout,{FSDP}}}.qat.enable,{{{MODEL},A.rollout}}.mtp.enable,"
-        "skip.{rollout,rollout_tq,async_rollout}.enable,A.rollout.{"
-        "quantization_config_file,use_fire_sampling,multi_turn.num_repeat_rollouts}}",
+        f"{{{{A.actor,A.rollout,{FSDP}}}.qat.enable,{{{MODEL},A.rollout}}.mtp.enable,"
+        "skip.{rollout,rollout_tq,async_rollout}.enable,A.rollout.{quantization_config_file,"
+        "use_fire_sampling,multi_turn.num_repeat_rollouts}}",
         "this feature is not supported; remove the key",
         OFF,
     ),
@@ -216,7 +217,9 @@ def translated(given: dict[str, Any]) -> dict[str, Any]:
     if given.pop("trainer.remove_previous_ckpt_in_save", False):
         given["trainer.max_actor_ckpt_to_keep"] = 1
         given["trainer.max_critic_ckpt_to_keep"] = 1
-    return async_keys.translated(megatron_keys.translated(given))
+    given = megatron_keys.translated(given)
+    given = distillation_keys.translated(given)
+    return async_keys.translated(given)
 
 
 def _old_forms_of_correction(given: dict[str, Any]) -> dict[str, Any]:

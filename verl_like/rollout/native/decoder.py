@@ -55,7 +55,7 @@ class Decoder:
         self._step = zeros(1, dtype=torch.int64)
         self._tokens = zeros(round_steps, rows, dtype=torch.int64)
         self._log_probs = zeros(round_steps, rows)
-        self.reports = Reports(model._model, round_steps, rows)
+        self.reports = Reports(model.module, round_steps, rows)
         self._graphs: dict[Variant, torch.cuda.CUDAGraph] = {}
 
     def run(

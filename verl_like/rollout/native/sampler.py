@@ -33,12 +33,11 @@ class Sampler:
         self._rule = rule
         self._compile = compile
 
-    def __call__(self, raw: Tensor, rows: dict[str, Tensor], most_k: int, uses_top_p: bool) -> tuple[Tensor, Tensor]:
-        """The token and its log-probability, for each row of the output layer's `raw` result."""
-        return self.draw(self.cut(raw, rows, most_k, uses_top_p), rows)
-
     def cut(self, raw: Tensor, rows: dict[str, Tensor], most_k: int, uses_top_p: bool) -> Cut:
-        """`most_k` is at least the rows' largest top-k. With 0, and without `uses_top_p`, no floor is looked for."""
+        """For each row of the output layer's `raw` result.
+
+        `most_k` is at least the largest top-k among the rows; with 0, and without `uses_top_p`, no floor is looked for.
+        """
         rule = self._rule
         scores = raw
         greedy = rows["temperature"] == 0
@@ -78,6 +77,7 @@ class Sampler:
         return torch.where(best.values >= cut.floor[:, None], best.indices, -1).int()
 
     def draw(self, cut: Cut, rows: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Each row's token, and its log-probability."""
         scores, temperature, floor = cut
         greedy = rows["temperature"] == 0
         if not scores.is_cuda:

@@ -14,6 +14,7 @@ from verl_like.rollout.buckets import batch_sizes
 
 # The major versions on which vLLM's first choice is its own, prebuilt FlashAttention.
 FLASH_ATTENTION_CAPABILITIES = (8, 9, 12)
+MOST_IMAGES_IN_AN_EPISODE = 999  # vLLM's own default; tools may reply with images
 
 
 def llm_arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: RolloutConfig) -> dict[str, Any]:
@@ -27,9 +28,10 @@ def llm_arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: Rol
     if bursts.SUPPORTED:
         arguments["async_scheduling"] = False  # a burst runs ahead of the device by itself
     if has_vision(source.config()):
+        most_images = MOST_IMAGES_IN_AN_EPISODE if config.runs_agents else max(plan.most_images, 1)
         arguments |= {
             "skip_tokenizer_init": False,
-            "limit_mm_per_prompt": {"image": max(plan.most_images, 1), "video": 0},
+            "limit_mm_per_prompt": {"image": most_images, "video": 0},
             "skip_mm_profiling": True,  # the planner has sized the cache
             "mm_processor_cache_gb": 0.25,  # enough for a group; the default lets host memory grow by 4 GiB
         }
