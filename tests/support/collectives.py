@@ -48,7 +48,11 @@ def start_recording():
 
 def _recorded(name, place, method):
     def call(group, *arguments, **keywords):
-        _write(name, group, [] if place is None else arguments[place])
+        is_uneven = name == "alltoall_base" and arguments[2]  # the ranks send different numbers of rows
+        if is_uneven:
+            _write(name, group, arguments[place].new_empty(arguments[place].shape[1:]))
+        else:
+            _write(name, group, [] if place is None else arguments[place])
         return method(group, *arguments, **keywords)
 
     return call

@@ -1,13 +1,15 @@
 """FSDP2. One device takes the same route as many."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from verl_like.parallel.offload import local
 from verl_like.parallel.rank import Rank
@@ -15,21 +17,53 @@ from verl_like.parallel.torch_private import reset_fsdp
 from verl_like.planning.plan import ModelPlan
 
 
-def shard(root: nn.Module, blocks: Iterable[nn.Module], rank: Rank, plan: ModelPlan) -> None:
-    """Shard a model whose parameters are on the meta device, and give the shards memory. Buffers keep their values."""
+def shard(
+    root: nn.Module, blocks: Iterable[nn.Module], rank: Rank, plan: ModelPlan, experts: Sequence[nn.Module] = ()
+) -> None:
+    """Shard a model whose parameters are on the meta device, and give the shards memory. Buffers keep their values.
+
+    `experts` are the modules that expert parallelism divides.
+    """
     precision = MixedPrecisionPolicy(
         param_dtype=getattr(torch, plan.dtype), reduce_dtype=torch.float32, cast_forward_inputs=False
     )
     offload = CPUOffloadPolicy(pin_memory=rank.device.type == "cuda") if plan.compute_from_host else OffloadPolicy()
     options: dict[str, Any] = {"mesh": rank.mesh(plan.shard_size), "mp_policy": precision, "offload_policy": offload}
     buffers = dict(root.named_buffers())
+    for module in experts:
+        mesh = rank.expert_mesh(plan.shard_size, plan.expert_parallel)
+        _divide_experts(module, mesh["expert"])
+        same_experts = mesh["shard"] if mesh.ndim == 2 else mesh["copy", "shard"]
+        fully_shard(module, reshard_after_forward=not plan.keep_gathered, **options | {"mesh": same_experts})
     for block in blocks:
         fully_shard(block, reshard_after_forward=not plan.keep_gathered, **options)
+    if experts:
+        _prefetch_whole_blocks(list(blocks))
     fully_shard(root, reshard_after_forward=False, **options)
     root.to_empty(device="cpu" if plan.compute_from_host else rank.device)
     for name, buffer in buffers.items():
         owner, _, leaf = name.rpartition(".")
         setattr(root.get_submodule(owner), leaf, buffer.to(rank.device))
+
+
+def _divide_experts(module: Any, mesh: DeviceMesh) -> None:
+    """Each parameter keeps its whole shape, so checkpoints do not depend on the division."""
+    for name, whole in list(module.named_parameters()):
+        own = whole.detach()[: len(whole) // mesh.size()].clone()
+        divided = DTensor.from_local(own, mesh, [Shard(0)], run_check=False)
+        setattr(module, name, nn.Parameter(divided, whole.requires_grad))
+    module.expert_group = mesh.get_group()
+
+
+def _prefetch_whole_blocks(blocks: list[Any]) -> None:
+    """FSDP's own prefetching needs the host to run ahead of the device, but the exchange of tokens makes it wait."""
+    for earlier, later in itertools.pairwise(blocks):
+        earlier.set_modules_to_forward_prefetch(_sharded_modules(later))
+        later.set_modules_to_backward_prefetch(_sharded_modules(earlier))
+
+
+def _sharded_modules(root: nn.Module) -> list[FSDPModule]:
+    return [module for module in root.modules() if isinstance(module, FSDPModule)]
 
 
 def reduce_in_backward(root: nn.Module, reduce: bool) -> None:
@@ -40,9 +74,8 @@ def reduce_in_backward(root: nn.Module, reduce: bool) -> None:
 
 
 def reshard(root: nn.Module) -> None:
-    for module in root.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+    for module in _sharded_modules(root):
+        module.reshard()
 
 
 def forget_unfinished_pass(root: nn.Module) -> None:
@@ -56,9 +89,13 @@ def own_rows(parameter: Tensor) -> slice:
     if not isinstance(parameter, DTensor):
         return slice(0, len(parameter))
     mesh = parameter.device_mesh
-    shard_axis = mesh.ndim - 1
-    rows_per_rank = math.ceil(len(parameter) / mesh.size(shard_axis))
-    start = min(rows_per_rank * mesh.get_local_rank(shard_axis), len(parameter))
+    start = 0
+    rows = len(parameter)
+    if "expert" in (mesh.mesh_dim_names or ()):  # the experts are divided first
+        rows //= mesh.get_group("expert").size()
+        start = rows * mesh.get_local_rank("expert")
+    rows_per_rank = math.ceil(rows / mesh.get_group("shard").size())
+    start += min(rows_per_rank * mesh.get_local_rank("shard"), rows)
     return slice(start, start + len(local(parameter)))
 
 

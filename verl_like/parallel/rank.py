@@ -52,12 +52,26 @@ class Rank:
     def _new_mesh(self, shard_size: int) -> DeviceMesh:
         if shard_size == self.world_size:
             return init_device_mesh(self.device.type, (shard_size,), mesh_dim_names=("shard",))
-        # `init_device_mesh` would give these groups torch's timeout, which is ten minutes with NCCL.
-        ranks = torch.arange(self.world_size).view(-1, shard_size)
-        copy_group, _ = dist.new_subgroups_by_enumeration(ranks.T.tolist(), timeout=PATIENCE)
-        shard_group, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=PATIENCE)
-        groups = [copy_group, shard_group]
-        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=("copy", "shard"))
+        return self._mesh_of(torch.arange(self.world_size).view(-1, shard_size), ("copy", "shard"))
+
+    def expert_mesh(self, shard_size: int, expert_parallel: int) -> DeviceMesh:
+        """Along `expert`, adjacent ranks hold different experts. The other axes are FSDP's, as in `mesh`."""
+        key = ("expert mesh", shard_size, expert_parallel)
+        if key not in self._groups:
+            ranks = torch.arange(self.world_size).view(-1, shard_size // expert_parallel, expert_parallel)
+            if shard_size == self.world_size:
+                self._groups[key] = self._mesh_of(ranks[0], ("shard", "expert"))
+            else:
+                self._groups[key] = self._mesh_of(ranks, ("copy", "shard", "expert"))
+        return self._groups[key]
+
+    def _mesh_of(self, ranks: torch.Tensor, names: tuple[str, ...]) -> DeviceMesh:
+        """`init_device_mesh` would give the groups torch's timeout, which is ten minutes with NCCL."""
+        groups = []
+        for axis, size in enumerate(ranks.shape):
+            members = ranks.movedim(axis, -1).reshape(-1, size).tolist()
+            groups.append(dist.new_subgroups_by_enumeration(members, timeout=PATIENCE)[0])
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)
 
     def neighbours(self, size: int) -> dist.ProcessGroup | None:
         """This rank's group when adjacent ranks form groups of `size`; None when it is alone."""

@@ -15,6 +15,7 @@ from verl_like.dispatch import Output
 from verl_like.models.attention import to_device
 from verl_like.parallel import fsdp
 from verl_like.parallel.offload import Offload
+from verl_like.sharded.expert_load import ExpertLoad
 from verl_like.sharded.optimizer import ShardedAdamW
 from verl_like.sharded.sharded_model import PassResults, ShardedModel
 
@@ -45,7 +46,7 @@ class Learner:
         norm = self.optimizer.step(lr)
         if math.isfinite(norm):
             self.model.version += 1
-        return replace(output, shared={"grad_norm": norm})
+        return replace(output, shared=output.shared | {"grad_norm": norm})
 
     def compute_gradients(self, mini_batch: Batch, loss: Loss, *names: str) -> Output:
         """A lone rank that runs out of memory starts again in smaller pieces. Several cannot leave a collective."""
@@ -66,19 +67,22 @@ class Learner:
         rank = model.rank
         results = PassResults(mini_batch)
         sums: dict[str, Tensor] = {}
+        load = ExpertLoad(model.model)
         with model.gathered():
             for micro_batch in model.split(mini_batch, self.limits):
                 rank.tick()
                 fsdp.reduce_in_backward(model.root, micro_batch.is_last or not model.plan.keep_gathered)
-                forward = model.forward(micro_batch.batch)
+                with load.counting(is_filler=micro_batch.places is None):
+                    forward = model.forward(micro_batch.batch)
                 columns = micro_batch.batch.per_token_columns()
                 tokens = {name: to_device(column, rank.device) for name, column in columns.items()}
                 value, metrics = loss(forward.outputs, tokens)
                 (value * rank.world_size).backward()  # FSDP averages over the ranks; their parts are to be summed
                 results.add(micro_batch, forward)
                 sums = {name: sums.get(name, 0) + metric.detach() for name, metric in metrics.items()}
+        model.finish_gradients()
         totals = {name: float(total) for name, total in sums.items()}
-        return Output(results.tokens(*names), results.work | totals, {})
+        return Output(results.tokens(*names), results.work | totals, load.metrics())
 
 
 def _longest_sequence(batch: Batch) -> int:

@@ -12,12 +12,13 @@ from verl_like.batch import Batch
 from verl_like.dispatch import Output
 from verl_like.models.blocks import arrange_blocks, blocks_of
 from verl_like.models.heads import Readout
+from verl_like.models.experts import experts_of
 from verl_like.models.packed_model import Head, PackedModel
 from verl_like.models.packing import Packed, pack
 from verl_like.models.source import ModelSource
 from verl_like.models.weights import load_weights
 from verl_like.parallel import fsdp
-from verl_like.parallel.offload import Offload
+from verl_like.parallel.offload import Offload, local
 from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import Limits, ModelPlan
 from verl_like.sharded.disk_progress import ticking_while_written
@@ -46,7 +47,8 @@ class ShardedModel:
         self._vision = source.vision(self.model)
         self.root = PackedModel(self.model, make_head(self.model))
         arrange_blocks(self.model, plan)
-        fsdp.shard(self.root, blocks_of(self.model), rank, plan)
+        self._divided_experts = experts_of(blocks_of(self.model)) if plan.expert_parallel > 1 else []
+        fsdp.shard(self.root, blocks_of(self.model), rank, plan, self._divided_experts)
         load_weights(self.model, source, rank.tick)
         self.parameters: dict[str, Tensor] = dict(self.model.named_parameters())
         self.version = 0  # counts changes of the weights
@@ -88,6 +90,13 @@ class ShardedModel:
             yield
         finally:
             fsdp.reshard(self.root)
+
+    def finish_gradients(self) -> None:
+        """FSDP averages an expert's gradient only over the ranks that hold it, but the tokens came from all."""
+        for module in self._divided_experts:
+            for parameter in module.parameters():
+                if parameter.grad is not None:
+                    local(parameter.grad).div_(self.plan.expert_parallel)
 
     def split(self, batch: Batch, limits: Limits) -> Iterator[MicroBatch]:
         """Every rank gets equally many micro-batches, and at least one. Fillers make up the difference."""
