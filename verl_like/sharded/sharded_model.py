@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor
 from verl_like.batch import Batch
 from verl_like.dispatch import Output
 from verl_like.models.blocks import arrange_blocks, blocks_of
-from verl_like.models.heads import Readout
 from verl_like.models.experts import experts_of
+from verl_like.models.heads import Readout
 from verl_like.models.packed_model import Head, PackedModel
 from verl_like.models.packing import Packed, pack
 from verl_like.models.source import ModelSource
@@ -54,6 +54,7 @@ class ShardedModel:
         self.version = 0  # counts changes of the weights
         self.inference_limits = plan.inference
         self.readouts: list[Callable[[Batch, Packed], Readout | None]] = []  # each is asked for every micro-batch
+        self.around_forward: Callable[[Batch, Packed], AbstractContextManager[None]] = lambda *_: nullcontext()
         self._ulysses_group = rank.neighbours(plan.sequence_parallel)
         self._offload = Offload()
 
@@ -119,7 +120,8 @@ class ShardedModel:
             "scored": int(batch.mask.sum()),
         }
         readouts = [readout for make in self.readouts if (readout := make(batch, packed))]
-        return ForwardPass(self.root(packed, readouts), work)
+        with self.around_forward(batch, packed):
+            return ForwardPass(self.root(packed, readouts), work)
 
 
 def _download(source: ModelSource, rank: Rank) -> None:
