@@ -20,7 +20,7 @@ from verl_like.errors import InputError
 log = logging.getLogger(__name__)
 # A resume that changes one of these cannot continue the same run.
 RESULT_KEYS = expand(
-    "{data,algorithm,reward,critic,A.model,A.actor,A.rollout,trainer.total_training_steps,trainer.total_epochs}"
+    "{data,algorithm,reward,critic,distillation,A.model,A.actor,A.rollout,trainer.{total_training_steps,total_epochs}}"
 )
 
 

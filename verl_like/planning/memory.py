@@ -64,7 +64,7 @@ class ModelMemory:
 
     @property
     def host(self) -> float:
-        total = self.weights + self.optimizer - self.idle
+        total = self.weights + self.optimizer - self.idle + self.plan.teacher_host_bytes
         if self.plan.compute_from_host:
             total += self.gradients
         if self.plan.offload_activations:
@@ -125,7 +125,7 @@ class ModelMemory:
             state += 4 * self._gathered_gradients  # whole gradients, in float32
             if self.plan.shard_size == 1:  # they take the place of the shards' gradients
                 state -= self.gradients
-        return state
+        return state + self.plan.teacher_bytes
 
     @property
     def _resident_optimizer(self) -> float:

@@ -1,13 +1,14 @@
 """What the settings ask of each model, before memory has a say."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from verl_like.config import Config
 from verl_like.config.roles import FsdpConfig, LearnerConfig, LogProbConfig, ModelConfig, ShardingConfig
 from verl_like.errors import InputError
 from verl_like.planning.plan import Hardware, Limits, ModelPlan, ModelShape
 from verl_like.planning.settings import ROLES, compute_dtype, group_size, setting_or
+from verl_like.planning.teachers import teacher_roles, with_teachers
 
 # Larger micro-batches are no faster.
 TRAINING_TOKENS = {"cuda": 32768, "cpu": 2048}
@@ -43,6 +44,21 @@ class ModelRequests:
             requests["reward model"] = self._reward_model(shapes["reward model"])
         if self.config.uses_critic:
             requests["critic"] = self._critic(shapes["critic"])
+        return requests | self._distillation(requests["actor"], shapes)
+
+    def _distillation(self, actor: ModelRequest, shapes: dict[str, ModelShape]) -> dict[str, ModelRequest]:
+        """The teachers, which share their sequences among ranks as the actor does, and the actor beside them."""
+        settings = self.config.distillation
+        roles = teacher_roles(self.config)
+        ceiling = with_teachers(actor.ceiling, self.config, self.hardware, [shapes[role] for role in roles])
+        requests = {"actor": replace(actor, ceiling=ceiling)}
+        for role in roles:
+            if role != "actor":
+                size = self._sequence_parallel(
+                    f"For the {role}, {ROLES}.actor", ceiling.sequence_parallel, shapes[role]
+                )
+                inference = self._log_prob_limits(settings, size)
+                requests[role] = self._frozen("distillation", shapes[role], size, inference, settings.fsdp_config)
         return requests
 
     def _actor(self, shape: ModelShape) -> ModelRequest:

@@ -115,6 +115,8 @@ class ModelPlan:
     compile: bool = False
     trained: bool = True
     expert_parallel: int = 1  # divides `shard_size`
+    teacher_bytes: int = 0  # that an update holds of its teachers, on the device
+    teacher_host_bytes: int = 0  # and on the host
 
 
 @dataclass(frozen=True)
