@@ -6,8 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from verl_like.models.anchor import anchored
+from verl_like.models.delta_layer import Recur, delta_layers
 from verl_like.models.heads import Readout
 from verl_like.models.packing import Packed
+from verl_like.models.recurrence import Recurrence
 from verl_like.models.vision import Images, has_vision, image_parameters
 from verl_like.parallel import ulysses
 
@@ -19,10 +21,12 @@ class PackedModel(nn.Module):
         super().__init__()
         self.model: Any = model
         self.head = head
+        self._taps = next((layer.conv_kernel_size for layer in delta_layers(model)), None)
 
     def forward(self, packed: Packed, readouts: Sequence[Readout] = ()) -> dict[str, Tensor]:
         """The head's outputs for every response token of the micro-batch; 0 where a token is not trained."""
-        hidden = decode(self.model, packed.input_ids, packed.position_ids, packed.segments, packed.images)
+        recur = Recurrence(packed.segments, self._taps) if self._taps else None
+        hidden = decode(self.model, packed.input_ids, packed.position_ids, packed.segments, packed.images, recur)
         outputs = self.head(self.model, hidden.index_select(0, packed.predictors), packed.labels, *readouts)
         columns = {}
         for name, output in outputs.items():
@@ -35,7 +39,12 @@ class PackedModel(nn.Module):
 
 
 def decode(
-    model: Any, input_ids: Tensor, position_ids: Tensor, attend: Callable[..., Tensor], images: Images | None = None
+    model: Any,
+    input_ids: Tensor,
+    position_ids: Tensor,
+    attend: Callable[..., Tensor],
+    images: Images | None = None,
+    recur: Recur | None = None,
 ) -> Tensor:
     """[1, tokens] to the final hidden states, [tokens, hidden]."""
     decoder = model.get_decoder()
@@ -46,5 +55,7 @@ def decode(
         inputs = images.embedded(embeddings) if images else {"inputs_embeds": embeddings}
     if images:
         position_ids = images.positions
+    if recur:
+        inputs["recur"] = recur
     output = decoder(**inputs, position_ids=position_ids, use_cache=False, attend=attend)
     return output.last_hidden_state.squeeze(0)

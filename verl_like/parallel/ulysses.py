@@ -1,4 +1,4 @@
-"""Ulysses (Jacobs et al., 2023): ranks hold slices of the tokens, and for attention, slices of the heads."""
+"""Ulysses (Jacobs et al., 2023): ranks hold slices of the tokens, and where tokens meet, slices of the heads."""
 
 import math
 from typing import Any
@@ -24,6 +24,11 @@ class _AllToAll(torch.autograd.Function):
         return _AllToAll.apply(gradient, ctx.group), None
 
 
+def all_tokens(by_rank: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """[ranks, tokens / ranks, ...], which is this rank's tokens of each rank's heads, to [tokens, ...]."""
+    return _AllToAll.apply(by_rank, group).flatten(0, 1)
+
+
 @torch.compiler.disable
 def split_heads(query: Tensor, key: Tensor, value: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, ...]:
     """[tokens / ranks, heads, dim] to [tokens, heads / ranks, dim], for all three in one exchange."""
@@ -34,7 +39,7 @@ def split_heads(query: Tensor, key: Tensor, value: Tensor, group: dist.ProcessGr
         key = key.repeat_interleave(repeats, 1)
         value = value.repeat_interleave(repeats, 1)
     parts = [part.unflatten(1, (ranks, -1)).transpose(0, 1) for part in (query, key, value)]
-    received = _AllToAll.apply(torch.cat(parts, 2), group).flatten(0, 1)
+    received = all_tokens(torch.cat(parts, 2), group)
     return received.split([part.shape[2] for part in parts], 1)
 
 

@@ -1,4 +1,4 @@
-"""The engine's own copy of the model, and its KV cache."""
+"""The engine's own copy of the model, and its caches: pages of keys and values, and recurrent states."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +12,7 @@ from verl_like.batch import offsets_of, spans
 from verl_like.models.attention import Segments, to_device
 from verl_like.models.blocks import blocks_of
 from verl_like.models.compilation import compile_block
+from verl_like.models.delta_layer import Recur, delta_layers
 from verl_like.models.families import head_layout
 from verl_like.models.heads import LogitRule
 from verl_like.models.packed_model import decode
@@ -22,6 +23,7 @@ from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.native.fusion import fuse_projections
 from verl_like.rollout.native.paged_attention import Decode, Prefill
 from verl_like.rollout.native.prefills import Admission, PartialCopy, Prefix, Run
+from verl_like.rollout.native.states import DecodeStates, States
 
 
 class CachedModel:
@@ -44,13 +46,17 @@ class CachedModel:
         fuse_projections(self._model.get_decoder())
         _, kv_heads, head_dim = head_layout(self._model.config.get_text_config())
         self._fused = _fused_blocks(self._model, plan) if device.type == "cuda" else None
-        self.caches: list[Tensor] = []
+        self._pages: list[Tensor] = []
         for block in blocks_of(self._model):
-            self.caches.append(torch.zeros(2, pages, kv_heads, page_tokens, head_dim, dtype=dtype, device=device))
-            for module in block.modules():  # an attribute, not an index, so that all blocks share one compilation
-                module.kv_cache = self.caches[-1]
+            if not delta_layers(block):
+                self._pages.append(torch.zeros(2, pages, kv_heads, page_tokens, head_dim, dtype=dtype, device=device))
+                for module in block.modules():  # an attribute, not an index, so that all blocks share one compilation
+                    module.kv_cache = self._pages[-1]
             if plan.graphs and not self._fused:
                 block.forward = partial(_compiled_when_decoding, type(block).forward, block)
+        layers = delta_layers(self._model)
+        self._states = States(layers, plan.max_requests) if layers else None
+        self.caches = self._pages + (self._states.tensors if self._states else [])
 
     @property
     def module(self) -> Any:
@@ -64,17 +70,20 @@ class CachedModel:
             raise RuntimeError(f"The engine got no weights for {len(missing)} parameters, such as {min(missing)}.")
 
     def prefill(self, admission: Admission) -> None:
+        if self._states:
+            self._states.start_without_prefill(admission)
         if admission.prefills:
-            self._store_runs(admission.prefills)
+            self._store_runs(admission)
         if admission.copies:
             sources, targets = self._on_device(torch.tensor(admission.copies)).T
-            for cache in self.caches:
+            for cache in self._pages:
                 cache[:, targets] = cache[:, sources]
         if admission.partial_copies:
             self._copy_partly(admission.partial_copies)
 
-    def _store_runs(self, runs: list[Run]) -> None:
+    def _store_runs(self, admission: Admission) -> None:
         """All in one packed sequence, as the trainer packs a prompt and its responses."""
+        runs = admission.prefills
         lengths = torch.tensor([len(run.ids) for run in runs])
         prefix_lengths = torch.tensor([run.start for run in runs])
         offsets = offsets_of(lengths)
@@ -88,7 +97,8 @@ class CachedModel:
         pages = torch.from_numpy(np.concatenate([self._page_of_each_token(run) for run in runs])).long()
         attend = Prefill(segments, self._on_device(pages), self._on_device(positions % self._page_tokens))
         images = self._images(runs, offsets.tolist(), ids, positions)
-        self._hidden(self._on_device(ids), self._on_device(positions), attend, images)
+        recur = self._states.prefill(admission, segments) if self._states else None
+        self._hidden(self._on_device(ids), self._on_device(positions), attend, recur, images)
 
     def _page_of_each_token(self, run: Run) -> np.ndarray:
         return run.pages.repeat(self._page_tokens)[run.start : run.start + len(run.ids)]
@@ -98,7 +108,7 @@ class CachedModel:
         sources = self._on_device(sources.repeat_interleave(tokens))
         targets = self._on_device(targets.repeat_interleave(tokens))
         offsets = self._on_device(spans(torch.zeros_like(tokens), tokens))
-        for cache in self.caches:
+        for cache in self._pages:
             cache[:, targets, :, offsets] = cache[:, sources, :, offsets]
 
     def _on_device(self, tensor: Tensor) -> Tensor:
@@ -120,23 +130,27 @@ class CachedModel:
             prefix.shift = shift
         return images
 
-    def next_logits(
-        self, tokens: Tensor, lengths: Tensor, shifts: Tensor, table: Tensor, states: Tensor | None = None
-    ) -> Tensor:
+    def next_logits(self, tokens: Tensor, lengths: Tensor, shifts: Tensor, table: Tensor, states: Tensor) -> Tensor:
         """The output layer's raw result after one more token per row."""
         positions = lengths.clamp(max=self._last_position)  # a row runs on to the end of the round in which it ends
         if self._vision:
             positions = positions + shifts
-        hidden = self._hidden(tokens, positions, Decode(table, lengths))
+        recur = DecodeStates(states, lengths) if self._states else None
+        hidden = self._hidden(tokens, positions, Decode(table, lengths), recur)
         layer = self._model.get_output_embeddings()
         return self.rule.project(hidden, layer.weight, layer.bias)
 
     def _hidden(
-        self, ids: Tensor, positions: Tensor, attend: Callable[..., Tensor], images: Images | None = None
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        attend: Callable[..., Tensor],
+        recur: Recur | None,
+        images: Images | None = None,
     ) -> Tensor:
         if self._fused:
             return self._fused(ids, positions, attend)
-        return decode(self._model, ids[None], positions[None], attend, images)
+        return decode(self._model, ids[None], positions[None], attend, images, recur)
 
 
 def _fused_blocks(model: Any, plan: EnginePlan) -> Callable[..., Tensor] | None:

@@ -34,6 +34,14 @@ class Run:
     pages: np.ndarray  # of the whole sequence, from position 0
 
 
+class Start(NamedTuple):
+    """Where a request's recurrent states go, and what it has in the cache."""
+
+    state: int
+    prefix: Prefix
+    own_run: Run | None
+
+
 class PageCopy(NamedTuple):
     source: int
     target: int
@@ -54,6 +62,7 @@ class Admission:
     partial_copies: list[PartialCopy] = field(default_factory=list)  # into pages whose rest a prefill has written
     slots_with_images: dict[int, Prefix] = field(default_factory=dict)  # they need their prefix's shift
     prefixes: dict[int, Prefix] = field(default_factory=dict)  # of the requests that start, by their ids
+    starts: list[Start] = field(default_factory=list)
     tokens: int = 0  # counted against the limit of one prefill
 
     def has_run_of(self, prefix: Prefix | None) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.engine import Completion, FinishReason, Request, check_lengths
 from verl_like.rollout.native.pages import FIRST_STATE, SCRATCH, Pages
-from verl_like.rollout.native.prefills import Admission, PageCopy, PartialCopy, Prefix, Run
+from verl_like.rollout.native.prefills import Admission, PageCopy, PartialCopy, Prefix, Run, Start
 from verl_like.rollout.stop_strings import StopStrings
 
 # Most attention kernels copy a prefix's keys and values for each run after it. So many take about one token's memory.
@@ -231,15 +231,17 @@ class Scheduler:
         pages = np.concatenate([prefix.pages[:full_pages], own_pages])
 
         after_prefix = ids[prefix_length:-1]
-        if len(after_prefix):
-            admission.prefills.append(Run(prefix, after_prefix, prefix_length, pages))
+        own_run = Run(prefix, after_prefix, prefix_length, pages) if len(after_prefix) else None
+        if own_run:
+            admission.prefills.append(own_run)
         if last_page_tokens:
             copy = PageCopy(source=int(prefix.pages[-1]), target=int(own_pages[0]))
-            if len(after_prefix):
+            if own_run:
                 admission.partial_copies.append(PartialCopy(copy.source, copy.target, last_page_tokens))
             else:
                 admission.copies.append(copy)
         slot = self._occupy(progress, ids, pages)
+        admission.starts.append(Start(FIRST_STATE + slot, prefix, own_run))
         admission.prefixes[progress.request.id] = prefix
         if prefix.images:
             admission.slots_with_images[slot] = prefix

@@ -1,0 +1,154 @@
+"""Gated delta layers in packed sequences and in the native engine. tests/test_families.py has each family's basics."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from support.batches import FULL_LOSS, assert_equal, plain_update, random_batch, whole
+from support.delta_kernels import GROUPS, random_inputs, segments_of
+from support.engines import assert_log_probs_are_right, generate, make_requests, paused_after, resumed, tokens_of
+from support.hybrids import HYBRIDS, native_engine, tiny_qwen
+from support.marks import slow_except
+from support.workers import inside, start_actor
+from verl_like.models.admission import admit
+from verl_like.models.delta_layer import DeltaHeads
+from verl_like.models.plain import plain_model
+from verl_like.models.recurrence import Recurrence
+from verl_like.models.source import ModelSource
+from verl_like.planning.plan import Limits
+from verl_like.rollout.engine import Sampling
+from verl_like.rollout.native.admission import admit_to_native_engine
+
+SAMPLING = Sampling(ignore_eos=True)
+UNEVEN_HEADS = {"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_value_head_dim": 24}
+
+
+def by_definition(inputs, places):
+    """The outputs of the sequence that these places make up, one token and one head at a time."""
+    heads = inputs.heads
+    taps = inputs.weight.shape[2]
+    sums = torch.conv1d(inputs.mixed[places].T, inputs.weight, padding=taps - 1, groups=len(inputs.weight))
+    queries, keys, values = heads.split(torch.nn.functional.silu(sums.T[: len(places)]))
+    queries, keys = (part / (part.square().sum(2, keepdim=True) + 1e-6).sqrt() for part in (queries, keys))
+    outputs = []
+    for head in range(heads.values):
+        key_head = head * heads.keys // heads.values
+        state = torch.zeros(heads.key_dim, heads.value_dim)
+        for token, place in enumerate(places):
+            key = keys[token, key_head]
+            state = state * inputs.log_decay[place, head].exp()
+            state = state + inputs.strength[place, head] * key.outer(values[token, head] - key @ state)
+            outputs.append(queries[token, key_head] @ state / heads.key_dim**0.5)
+    return torch.stack(outputs).unflatten(0, (heads.values, -1)).transpose(0, 1)
+
+
+def test_each_response_continues_its_prompt_with_gradients():
+    torch.manual_seed(0)
+    segments = segments_of(GROUPS)
+    inputs = random_inputs(DeltaHeads(1, 8, 2, 4), sum(segments.query_lengths))
+    found = Recurrence(segments, taps=4)(None, inputs)
+    parts = []
+    start = 0
+    for prompt_length, response_lengths in GROUPS:
+        prompt = list(range(start, start + prompt_length))
+        parts.append(by_definition(inputs, prompt))
+        start += prompt_length
+        for length in response_lengths:
+            parts.append(by_definition(inputs, prompt + list(range(start, start + length)))[prompt_length:])
+            start += length
+    expected = torch.cat(parts)
+    assert_equal(found, expected)
+    upstream = torch.randn_like(found)
+    assert_equal(*(torch.autograd.grad(output, inputs[1:], upstream) for output in (found, expected)), 1e-4)
+
+
+def assert_plain(actor, folder, batch):
+    outputs, _, gradients = plain_update(folder, batch, FULL_LOSS)
+    assert_equal(actor.backward(batch).tokens, outputs, 2e-5)
+    found = actor.gradients()[0]
+    expected = {name: torch.zeros_like(found[name]) if grad is None else grad for name, grad in gradients.items()}
+    assert_equal(found, expected, 2e-5)
+
+
+@pytest.mark.parametrize("family", slow_except(HYBRIDS, "qwen3_next"))
+def test_ulysses_splits_key_heads_that_the_ranks_do_not_divide(pool, family):
+    folder = tiny_qwen(family, **UNEVEN_HEADS)
+    actor = start_actor(pool(2), folder, sequence_parallel=2, recomputed_layers=2, training=Limits(60))
+    assert_plain(actor, folder, whole(random_batch(prompt_lengths=(5, 1, 70, 2), n=2)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5"])
+def test_compiled_blocks_give_the_plain_gradient_and_compile_once(pool, family):
+    ranks = pool(1)
+    folder = tiny_qwen(family)
+    actor = start_actor(ranks, folder, compile=True, keep_gathered=True, recomputed_layers=1, training=Limits(60))
+
+    def compilations(rank):
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    assert_plain(actor, folder, whole(random_batch()))
+    before = inside(ranks, compilations)
+    assert_plain(actor, folder, whole(random_batch(1, (7, 2, 15), 4)))
+    assert_plain(actor, folder, whole(random_batch(2, (3,), 1, longest=1)))
+    assert inside(ranks, compilations) == before
+
+
+@pytest.mark.parametrize("values", [False, True], ids=["policy", "critic"])
+@pytest.mark.parametrize("family", [*HYBRIDS, "qwen3_vl_moe"])
+def test_the_families_are_admitted_packed(family, values):
+    source = ModelSource(str(tiny_qwen(family)), values=values)
+    assert admit(source) is None
+    if not values:
+        admit_to_native_engine(source)
+
+
+@pytest.mark.parametrize("seed", slow_except(range(12), 0, 1))
+def test_states_follow_their_requests_through_any_schedule(seed):
+    """Groups are admitted in parts, slots are reused, and the cache is small enough to preempt."""
+    draw = np.random.default_rng(seed)
+    folder = tiny_qwen(HYBRIDS[2 * seed % 3], **UNEVEN_HEADS)
+    requests = make_requests([1, 2, *draw.integers(3, 70, 2), 1], 3, 20, SAMPLING, seed)
+    plan = {"max_requests": int(draw.integers(2, 8)), "cache_tokens": 1, "prefill_tokens": 40, "max_length": 90}
+    engine = native_engine(folder, round_steps=int(draw.integers(1, 9)), **plan)
+    assert_log_probs_are_right(folder, requests, generate(engine, requests))
+
+
+def test_a_preempted_response_gets_its_states_again():
+    folder = tiny_qwen()
+    engine = native_engine(folder, max_length=64, cache_tokens=140)
+    requests = make_requests((3, 5), 2, 50, SAMPLING)
+    ended = generate(engine, requests)
+    assert engine.scheduler.preemptions > 0
+    assert_log_probs_are_right(folder, requests, ended)
+
+
+@pytest.mark.parametrize("rows", [3, 16])
+def test_paused_responses_go_on_after_a_sleep_under_new_weights(rows):
+    old, new = tiny_qwen(), tiny_qwen(seed=1)
+    engine = native_engine(old, max_requests=rows, prefill_tokens=30, max_length=64)
+    requests = make_requests((1, 2, 19), 4, 8, SAMPLING)
+    rest = resumed(requests, paused_after(2 if rows == 16 else 1, engine, requests))
+    engine.sleep()
+    assert not any(cache.untyped_storage().nbytes() for cache in engine._model.caches)
+    engine.wake()
+    engine.load_weights(plain_model(new).named_parameters())
+    ended = generate(engine, rest)
+    assert [len(r.drawn_ids) + len(tokens) for r, tokens in zip(rest, tokens_of(ended), strict=True)] == [8] * 12
+    assert_log_probs_are_right(new, rest, ended)
+
+
+def test_the_triton_kernels_equal_their_plain_twins_when_interpreted():
+    pytest.importorskip("triton")
+    program = """
+import os
+os.environ['TRITON_INTERPRET'] = '1'
+from support.delta_kernels import *
+check_convolution('cpu')
+check_step('cpu')
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,36 @@
+"""Qwen3-Next and Qwen3.5, in which three of four layers are gated delta layers."""
+
+from functools import partial
+from typing import Any
+
+from verl_like.models.delta_layer import DeltaLayer, InterleavedDeltaLayer
+from verl_like.models.families.record import Family
+
+
+def _replace_layers(kind: type[DeltaLayer], model: Any) -> None:
+    for block in model.get_decoder().layers:
+        if hasattr(block, "linear_attn"):
+            block.linear_attn.__class__ = kind
+
+
+def _shrink(config: Any) -> None:
+    values_of_a_key = config.linear_num_value_heads // config.linear_num_key_heads
+    config.linear_num_key_heads = 2
+    config.linear_num_value_heads = 2 * values_of_a_key
+    config.linear_key_head_dim = 16
+    config.linear_value_head_dim = 8
+
+
+QWEN3_NEXT = Family(
+    ("qwen3_next",),
+    layer_types=("linear_attention",),
+    prepare=partial(_replace_layers, InterleavedDeltaLayer),
+    shrink=_shrink,
+)
+QWEN3_5 = Family(
+    ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
+    sees_images=True,
+    layer_types=("linear_attention",),
+    prepare=partial(_replace_layers, DeltaLayer),
+    shrink=_shrink,
+)
