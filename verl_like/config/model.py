@@ -1,6 +1,6 @@
 """Settings that any model has: where it comes from, how it is sharded, and how a pass without gradients is batched."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -18,6 +18,8 @@ class ModelConfig(Section):
     """Recompute every layer in the backward pass, or none. Unset: as few as memory allows."""
     enable_activation_offload: bool = False
     """Recompute every layer, and keep the layers' inputs in host memory."""
+    router_dtype: Literal["fp32", "float32"] | None = None
+    """`fp32` computes the routers of a mixture of experts in float32. Unset: as the model's own code does."""
     lora_rank: Whole = 0
     """Above 0, train only a LoRA adapter of this rank."""
     lora_alpha: Positive = 16

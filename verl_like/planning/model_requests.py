@@ -206,6 +206,10 @@ class ModelRequests:
         ranks = self.hardware.ranks
         size = group_size(key, wanted, ranks, self.notes)
         heads = math.gcd(shape.heads, shape.delta.heads)
+        if heads % size and self.config.actor_rollout_ref.fit_layout:
+            lowered = max(n for n in range(1, size) if heads % n == 0 and ranks % n == 0)
+            self.notes.append(f"{key}={size} cannot split the model's heads; using {lowered}.")
+            return lowered
         if heads % size:
             valid = [n for n in range(1, heads + 1) if heads % n == 0 and ranks % n == 0]
             kinds = f"{shape.heads} attention heads"
