@@ -47,7 +47,7 @@ def pack(
     table = layout.segments(padded_length)
     positions = spans(table.prefix_lengths, table.lengths)
     images = None
-    if vision and batch.pictures:
+    if vision and (batch.pictures or batch.reply_pictures):
         images = Images(vision, ids, positions, layout.image_spans(), own_slice, device)
 
     predictors = layout.predictors()
@@ -123,5 +123,8 @@ class _Layout:
     def image_spans(self) -> list[ImageSpan]:
         starts = self.prompt_starts.tolist()
         ends = [*starts[1:], self.length]
-        groups = zip(starts, ends, self.batch.pictures, strict=True)
-        return [ImageSpan(start, end, images) for start, end, images in groups if images]
+        of_groups = map(ImageSpan, starts, ends, self.batch.pictures)
+        response_ends = (self.response_starts + self.fed_lengths).tolist()
+        of_responses = map(ImageSpan, self.response_starts.tolist(), response_ends, self.batch.reply_pictures)
+        with_images = [span for span in (*of_groups, *of_responses) if span.images]
+        return sorted(with_images, key=lambda span: span.start)

@@ -15,7 +15,7 @@ from verl_like.models.families import family_of
 
 
 class ImageSpan(NamedTuple):
-    """A prompt with images, together with its responses."""
+    """A prompt with images, together with its responses; or a response in which tools replied with images."""
 
     start: int
     end: int
@@ -125,7 +125,7 @@ class Images:
             if vision.has_grid_positions:
                 with_images = slice(start, int(places[-1]) + 1)
                 grid_positions, shift = vision.grid_positions(ids[with_images], is_image[with_images], images)
-                positions[..., with_images] = grid_positions
+                positions[..., with_images] = grid_positions + positions[..., start, None]
                 positions[..., with_images.stop : end] += shift
             self.shifts.append(shift)
         self.positions = to_device(positions[..., own_slice].contiguous(), device)
