@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from verl_like.images import EncodedImage
 from verl_like.rollout.engine import Completion, Request
 
 
@@ -42,6 +43,8 @@ class Episode(Completion):
     earlier: tuple["Episode", ...] = ()
     turn_rewards: np.ndarray | None = None  # for each token: the part of the score that was earned there
     notes: list[str] = field(default_factory=list)  # for the console, which shows each of them once
+    images: tuple[EncodedImage, ...] = ()  # those that follow the row's own
+    images_start: int = 0  # the first of their tokens, counted from the start of the prompt
 
 
 def sequences_in(completion: Completion) -> tuple[Completion, ...]:

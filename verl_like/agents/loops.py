@@ -20,7 +20,7 @@ class AgentLoopOutput(BaseModel):
     """1 on the tokens that the model sampled."""
     response_logprobs: list[float] | None = None
     multi_modal_data: dict[str, Any] | None = None
-    """Not read: the images are those of the row."""
+    """Under `image`: the row's images, and then those that the loop has added."""
     reward_score: float | None = None
     """If set, the reward function is not called."""
     turn_rewards: list[float] | None = None

@@ -35,7 +35,7 @@ class OpenAIFunctionToolSchema(_Open):
 
 
 class ToolResponse(BaseModel):
-    """Only text can go back to the model."""
+    """Text and images go back to the model. A video is refused."""
 
     text: str | None = None
     image: list[Any] | None = None

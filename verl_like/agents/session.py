@@ -10,6 +10,7 @@ import numpy as np
 
 from verl_like.agents.episode import Call, Episode, Task
 from verl_like.agents.loops import AgentLoopBase, AgentLoopOutput, TokenOutput
+from verl_like.agents.reply_images import EpisodeImages
 from verl_like.agents.toolbox import Toolbox
 from verl_like.data.tokenizer import Messages
 from verl_like.errors import InputError, RunError, users_traceback
@@ -30,6 +31,7 @@ class Session:
         self._complete = complete
         self._turn = 0
         self._turns: list[tuple[np.ndarray, Completion]] = []  # each one's prompt, and what was drawn
+        self._images = EpisodeImages(toolbox.tokenizer, task.images)
         self.budget = min(task.max_tokens, max_length - len(task.prompt_ids))
         # The built-in loops fill these in for the episode.
         self.calls: list[Call] = []
@@ -75,9 +77,10 @@ class Session:
         prompt_ids: list[int],
         sampling_params: dict[str, Any],
         seed: int | None = None,
+        image_data: list[Any] | None = None,
         **unused: Any,
     ) -> TokenOutput:
-        """With the row's images, if it has any."""
+        """With the row's images, if it has any. `image_data` lists those, and then any that the loop has added."""
         task = self.task
         ids = np.array(prompt_ids, np.int32)
         parameters = {name: value for name, value in sampling_params.items() if value is not None}
@@ -94,7 +97,7 @@ class Session:
             sampling=task.sampling.with_parameters(parameters),
             seed=self._next_seed() if seed is None else seed,
             log_probs=task.log_probs or bool(parameters.get("logprobs")),
-            images=task.images,
+            images=self._images.for_request(ids, image_data),
         )
         completion = await self._complete(request)
         self._turns.append((ids, completion))
@@ -168,6 +171,10 @@ class Session:
             raise InputError(f"The agent loop {self.task.agent} must return one finite turn reward for each token.")
         self._check_images(prompt_ids)
         limit = min(self.task.max_tokens, self.max_length - len(prompt_ids))
+        images = self._images.added(np.concatenate([prompt_ids, ids]), (output.multi_modal_data or {}).get("image"))
+        end = len(prompt_ids) + min(limit, len(ids))
+        while images and images[-1].end >= end:  # an image that the limit cuts, or that no token follows
+            limit = min(limit, max(images.pop().start - len(prompt_ids), 0))
         return Episode(
             id=self.task.id,
             token_ids=ids[:limit],
@@ -181,4 +188,6 @@ class Session:
             calls=[],
             turn_rewards=None if rewards is None else rewards[:limit],
             **extras_of_sequence(prompt_ids, ids[:limit], self._turns),
+            images=tuple(image.encoded for image in images),
+            images_start=images[0].start if images else 0,
         )

@@ -45,7 +45,7 @@ def by_episode(batch: Batch) -> Batch:
     """One sample for each episode, which has the tokens of its sequences in a row. No model must be run on it."""
     samples = batch.samples.exclude(EPISODES)[first_sequences(batch)]
     samples["lengths"] = episode_sums(batch, batch.lengths)
-    return replace(batch.joined(), samples=samples)
+    return replace(batch.joined(), samples=samples, extras={}, reply_pictures=())
 
 
 def with_columns_of(batch: Batch, episodes: Batch, token_columns: Iterable[str]) -> Batch:

@@ -9,6 +9,7 @@ from verl_like.agents.episode import Episode, sequences_in
 from verl_like.batch import Batch
 from verl_like.deferred import Rows
 from verl_like.errors import RunError
+from verl_like.images import EncodedImage
 from verl_like.rollout.extras import with_extras
 from verl_like.sampling.samples import Sample, common_start, groups_of, sequences_of
 
@@ -45,6 +46,7 @@ def _batch_of_sequences(samples: Sequence[Sample], extras: Sequence[str]) -> Bat
     batch = batch.with_tokens(mask=_masks(samples, lengths), rollout_log_probs=_log_probs(samples, lengths))
     batch = _with_turn_rewards(batch, samples)
     batch = with_extras(batch, [sample.completion for sample in samples])
+    batch = batch.with_reply_pictures([_added_images(sample) for sample in samples])
     images = [members[0].prompt.images for members in groups]
     return batch.with_pictures([of_prompt.pictures if of_prompt else () for of_prompt in images])
 
@@ -79,9 +81,16 @@ def _shared_prompt(group: list[Sample]) -> np.ndarray:
     if not prompts:
         return group[0].prompt.ids
     shared = common_start(prompts)
+    for sample in group:
+        if isinstance(sample.completion, Episode) and sample.completion.images:
+            shared = shared[: sample.completion.images_start]  # other images may have the same tokens
     if not len(shared):
         raise RunError(f"{group[0].prompt.record}: the agent loop's prompts for this row share no first token.")
     return shared
+
+
+def _added_images(sample: Sample) -> tuple[EncodedImage, ...]:
+    return sample.completion.images if isinstance(sample.completion, Episode) else ()
 
 
 def _response(sample: Sample, shared_prompt: np.ndarray) -> np.ndarray:

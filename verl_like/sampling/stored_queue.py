@@ -9,6 +9,7 @@ from safetensors.numpy import load, save
 
 from verl_like.agents.episode import Call, Episode
 from verl_like.data.order import Position
+from verl_like.images import EncodedImage
 from verl_like.rewards.outcome import plain
 from verl_like.rollout.engine import Completion
 from verl_like.rollout.messages import Drawn, VersionSpan
@@ -67,6 +68,10 @@ def _described(drawn: Drawn, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
 
 def _described_fields(completion: dict[str, Any], arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     earlier = [_described_fields(sequence, arrays) for sequence in completion.pop("earlier", ())]
+    images = []
+    for image in completion.pop("images", ()):
+        images.append(str(len(arrays)))
+        arrays[images[-1]] = np.frombuffer(image["source"], np.uint8)
     fields = {}
     keys = {}
     for name, value in completion.items():
@@ -75,7 +80,7 @@ def _described_fields(completion: dict[str, Any], arrays: dict[str, np.ndarray])
             arrays[keys[name]] = np.ascontiguousarray(value)
         else:
             fields[name] = plain(value)
-    return {"fields": fields, "arrays": keys, "earlier": earlier}
+    return {"fields": fields, "arrays": keys, "earlier": earlier, "images": images}
 
 
 def _rebuilt(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Drawn:
@@ -91,4 +96,5 @@ def _rebuilt_completion(description: dict[str, Any], arrays: dict[str, np.ndarra
     if fields["broken_by"]:
         fields["broken_by"] = Call(**fields["broken_by"])
     fields["earlier"] = tuple(_rebuilt_completion(sequence, arrays) for sequence in description.get("earlier", ()))
+    fields["images"] = tuple(EncodedImage(arrays[key].tobytes()) for key in description.get("images", ()))
     return Episode(**fields)
