@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from support.models import EOS, SIZES, STOP, VOCABULARY, new_folder, vary_constants, write_tokenizer
 from support.vision import qwen
+from verl_like.models.families.qwen_hybrids import let_stock_layers_use_the_cpu
 from verl_like.models.plain import plain_model
 from verl_like.models.source import ModelSource
 from verl_like.planning.plan import EnginePlan
@@ -55,6 +56,8 @@ def tiny_qwen(family="qwen3_5", seed=0, **changes):
     torch.manual_seed(seed)
     text = TEXT[family] | changes
     model = _text_model(family, text, folder) if family == "qwen3_next" else _vision_model(family, text, folder)
+    if family in HYBRIDS:
+        let_stock_layers_use_the_cpu(type(model).__module__)
     vary_constants(model)
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # at first a state fades within a token, which would hide a wrong one

@@ -12,6 +12,8 @@ from verl_like.planning.settings import ROLES, compute_dtype, group_size
 ROLLOUT = f"{ROLES}.rollout"
 TENSOR_PARALLEL = f"{ROLLOUT}.tensor_model_parallel_size"
 FEWEST_ROWS = 256
+FEWEST_CACHED = 64  # responses for which there is a cache, if memory allows
+SPARE_STATES = 2  # for padding, and for a group's prompt
 MOST_ROWS = {"cuda": 2048, "cpu": 256}
 PREFILL_TOKENS = {"cuda": 16384, "cpu": 2048}
 
@@ -28,10 +30,14 @@ class Lengths:
         prompts = math.ceil(responses / self.sharing_a_prompt)
         return prompts * self.prompt + responses * (self.response + 128)  # with room for partly filled pages
 
-    def responses_at_half_length(self, cache_tokens: int, page_tokens: int) -> int:
-        """How many a cache holds. Each has a partly filled page at either end."""
-        per_response = self.prompt / self.sharing_a_prompt + self.response / 2 + page_tokens
-        return max(1, int(cache_tokens / per_response))
+    def tokens_at_half_length(self, device: str) -> float:
+        """Of one response in the cache. It has a partly filled page at either end."""
+        return self.prompt / self.sharing_a_prompt + self.response / 2 + PAGE_TOKENS[device]
+
+    def responses_within(self, room: float, engine: EngineMemory, device: str) -> int:
+        """How many `room` bytes hold at half length, with their recurrent states."""
+        per_response = self.tokens_at_half_length(device) * engine.per_cached_token + engine.per_state
+        return max(1, int(room / per_response))
 
 
 @dataclass(frozen=True)
@@ -45,16 +51,22 @@ class EngineRequest:
     def with_cache(self, room: float, sleep: bool) -> EngineMemory:
         """The engine with the largest useful cache within `room` bytes. It always holds the longest sequence."""
         plan = self.empty.plan
-        if self.memory_share and self.hardware.device == "cuda":
+        device = self.hardware.device
+        if self.memory_share and device == "cuda":
             room = min(room, self.memory_share * self.hardware.device_bytes - self.empty.weights)
-        tokens = min(self.most_cache_tokens, int(room / self.empty.per_cached_token))
+        rows = plan.max_requests
+        if self.empty.per_state:  # each row holds its states whether it is in use or not
+            rows = min(rows, self.lengths.responses_within(room, self.empty, device))
+        state_bytes = (rows + SPARE_STATES) * self.empty.per_state
+        tokens = min(self.most_cache_tokens, int((room - state_bytes) / max(self.empty.per_cached_token, 1)))
         tokens = max(tokens, plan.max_length + 512)
-        cached_responses = self.lengths.responses_at_half_length(tokens, PAGE_TOKENS[self.hardware.device])
+        cached_responses = max(1, int(tokens / self.lengths.tokens_at_half_length(device)))
         return self.empty.with_plan(
             sleep=sleep,
+            max_requests=rows,
             cache_tokens=tokens,
-            cache_bytes=tokens * self.empty.per_cached_token,
-            responses_in_flight=min(plan.max_requests, cached_responses),
+            cache_bytes=tokens * self.empty.per_cached_token + state_bytes,
+            responses_in_flight=min(rows, cached_responses),
         )
 
 
@@ -71,6 +83,9 @@ def engine_request(
     rollout = config.rollout
     tensor_parallel = group_size(TENSOR_PARALLEL, rollout.tensor_model_parallel_size, hardware.ranks, notes)
     name = _engine_name(config, hardware, shape, tensor_parallel, notes)
+    if name == "vllm" and shape.delta.layers and hardware.device == "cpu":
+        notes.append("Engine: native in place of vLLM, whose delta layers need a GPU, or AVX-512 and bfloat16.")
+        name = "native"
     if name == "native" and tensor_parallel > 1:
         notes.append(f"No effect: {TENSOR_PARALLEL} (the native engine keeps one whole copy per device).")
         tensor_parallel = 1
@@ -86,14 +101,17 @@ def engine_request(
         graphs=can_capture and not rollout.enforce_eager,
     )
     _check(config, hardware, shape, plan)
+    if name == "vllm" and shape.delta.layers and rollout.enable_prefix_caching:
+        notes.append(f"No effect: {ROLLOUT}.enable_prefix_caching (vLLM's is experimental for recurrent states).")
     empty = EngineMemory(shape, plan)
 
     prompt = max(1, longest - config.data.max_response_length)
     # A later turn of an episode no longer shares its prompt.
     lengths = Lengths(prompt, plan.max_length - prompt, sharing_a_prompt=1 if rollout.runs_agents else rollout.n)
     responses = _responses_per_engine(config, hardware, empty, lengths)
-    rows = rollout.max_num_seqs or min(max(responses, FEWEST_ROWS), MOST_ROWS[hardware.device])
-    most_cache_tokens = lengths.cache_at_full_length(min(rows, max(responses, 64)))
+    fewest_rows = FEWEST_CACHED if empty.per_state else FEWEST_ROWS
+    rows = rollout.max_num_seqs or min(max(responses, fewest_rows), MOST_ROWS[hardware.device])
+    most_cache_tokens = lengths.cache_at_full_length(min(rows, max(responses, FEWEST_CACHED)))
     empty = empty.with_plan(max_requests=rows)
     return EngineRequest(empty, hardware, lengths, most_cache_tokens, rollout.gpu_memory_utilization)
 
@@ -109,7 +127,7 @@ def _responses_per_engine(config: Config, hardware: Hardware, engine: EngineMemo
     # The responses of several steps run side by side, as far as memory could hold their caches and their rows.
     free = hardware.device_bytes - engine.weights
     limits = [
-        lengths.responses_at_half_length(int(free / engine.per_cached_token), PAGE_TOKENS[hardware.device]),
+        lengths.responses_within(free, engine, hardware.device),
         int(free / 4 / engine.per_row),
     ]
     if mode.sampler.max_off_policy_threshold is not None:
@@ -129,6 +147,8 @@ def _check(config: Config, hardware: Hardware, shape: ModelShape, plan: EnginePl
         raise InputError(
             f"{TENSOR_PARALLEL}={size} cannot split {shape.heads} heads and {shape.kv_heads} key-value heads."
         )
+    if shape.delta.heads % size:
+        raise InputError(f"{TENSOR_PARALLEL}={size} cannot split {shape.delta.heads} heads of the delta rule.")
     if plan.quantization and (plan.name != "vllm" or hardware.device != "cuda"):
         raise InputError(f"{ROLLOUT}.quantization={plan.quantization} needs vLLM on a GPU.")
 

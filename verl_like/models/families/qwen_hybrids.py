@@ -1,16 +1,39 @@
 """Qwen3-Next and Qwen3.5, in which three of four layers are gated delta layers."""
 
-from functools import partial
+import importlib
+import inspect
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
+
+from torch import Tensor
 
 from verl_like.models.delta_layer import DeltaLayer, InterleavedDeltaLayer
 from verl_like.models.families.record import Family
+
+# transformers imports flash-linear-attention with these models, which says so in every process without a GPU.
+warnings.filterwarnings("ignore", "Triton is not supported on current platform", module="fla")
 
 
 def _replace_layers(kind: type[DeltaLayer], model: Any) -> None:
     for block in model.get_decoder().layers:
         if hasattr(block, "linear_attn"):
             block.linear_attn.__class__ = kind
+    let_stock_layers_use_the_cpu(type(model).__module__)
+
+
+@cache
+def let_stock_layers_use_the_cpu(module_name: str) -> None:
+    """The admission check runs them there. transformers 5.17 hands any tensor to the GPU kernels that are installed."""
+    module = importlib.import_module(module_name)
+    for name in ("torch_chunk_gated_delta_rule", "causal_conv1d_fn"):
+        setattr(module, name, partial(_plain_on_cpu, getattr(module, name)))
+
+
+def _plain_on_cpu(function: Callable[..., Any], first: Tensor, *arguments: Any, **keywords: Any) -> Any:
+    chosen = function if first.is_cuda else inspect.unwrap(function)
+    return chosen(first, *arguments, **keywords)
 
 
 def _shrink(config: Any) -> None:
