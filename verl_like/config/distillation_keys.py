@@ -5,7 +5,7 @@ from typing import Any
 from verl_like.config.distillation_checks import OWN_POOL
 from verl_like.config.keys import Rule, covers
 
-ALL_KEYS = "distillation.*"
+ALL_KEYS = "distillation.<any key>"
 
 WITHOUT_EFFECT = (
     Rule("distillation.{nnodes,n_gpus_per_node}", OWN_POOL),
