@@ -108,7 +108,7 @@ class Signature:
             return "batch"
         if self._names.intersection(TRL_ARGUMENTS) and "solution_str" not in self._names:
             return "trl"
-        return "async" if _is_async(function) else "plain"
+        return "async" if is_async(function) else "plain"
 
     def _sees_the_response(self) -> bool:
         if self.by_position or self.style == "trl":
@@ -134,7 +134,7 @@ class Signature:
         return any(parameter.kind is kind for parameter in self._parameters)
 
 
-def _is_async(function: Callable[..., Any]) -> bool:
+def is_async(function: Callable[..., Any]) -> bool:
     """Also behind a decorator, and as the `__call__` of an object."""
     candidates = (function, inspect.unwrap(function), type(function).__call__)
     return any(inspect.iscoroutinefunction(candidate) for candidate in candidates)

@@ -16,7 +16,7 @@ def start_reward_function(
     config: Config, tokenizer: Tokenizer, train: Prompts | None, val: Prompts | None
 ) -> RewardPool | None:
     """None if a reward model scores everything. Beside one, the function scores only validation."""
-    scored = [val] if config.reward.reward_model.enable else [train, val]
+    scored = [val] if config.reward.reward_model.enable or not scores_training(config, train) else [train, val]
     row_sets = [prompts for prompts in scored if prompts]
     if not _uses_a_function(config, row_sets):
         return None
@@ -29,13 +29,23 @@ def start_reward_function(
     return pool
 
 
+def scores_training(config: Config, train: Prompts | None) -> bool:
+    """A run that only distils needs no reward. It still reports one that is at hand."""
+    reward = config.reward
+    if config.learns_from_rewards or reward.custom_reward_function.path or reward.reward_model.enable:
+        return True
+    return train is None or _why_no_scorer(train) is None
+
+
 def _uses_a_function(config: Config, row_sets: Sequence[Prompts]) -> bool:
     """Without any other source of scores, every row must have a built-in scorer."""
     if config.reward.custom_reward_function.path:
         return True
+    if not row_sets:
+        return False
     problem = next(filter(None, map(_why_no_scorer, row_sets)), None)
     if config.reward.reward_model.enable:
-        return bool(row_sets) and problem is None
+        return problem is None
     if problem and not config.rollout.agent.agent_loop_config_path:  # such a loop may score its own episodes
         raise problem
     return True

@@ -38,6 +38,7 @@ class Scoring:
     function: RewardPool | None
     model: Callable[[Sequence[Sample]], list[float]] | None
     check_stop: Callable[[], None]
+    scores_training: bool = True  # False gives every training response a score of 0
 
     def __post_init__(self) -> None:
         self._attempts = Attempts(self.config, self.tokenizer, self.function)
@@ -52,6 +53,8 @@ class Scoring:
             return Pending(replace(sample, outcome=own_outcome))
         if not len(completion.token_ids):
             return Pending(sample)
+        if not validating and not self.scores_training:
+            return Pending(replace(sample, outcome=Outcome(0.0)))
         if self.function and (validating or not self.model):
             return Pending(sample, self.function.submit(sample.attempt))
         return Pending(sample, awaits_model=True)

@@ -22,7 +22,7 @@ from verl_like.rollout.native.admission import admit_to_native_engine
 from verl_like.rollout.sampling import Sampling, check_stop_ids
 from verl_like.sampling.groups import GroupMaker
 from verl_like.sampling.reward_model import RewardModel
-from verl_like.sampling.reward_start import start_reward_function
+from verl_like.sampling.reward_start import scores_training, start_reward_function
 from verl_like.sampling.sampler import Sampler
 from verl_like.sampling.samples import Sample
 from verl_like.sampling.scoring import Scoring
@@ -31,7 +31,9 @@ from verl_like.sampling.staleness import StalenessBound
 from verl_like.trainer.engines import EngineStarter
 from verl_like.trainer.inputs import check_length, count_steps, policy_and_tokenizer
 from verl_like.trainer.ppo import PpoTrainer
+from verl_like.trainer.replay_check import check_replay
 from verl_like.trainer.roles import start_roles
+from verl_like.trainer.teacher_inputs import Teachers
 from verl_like.workers.frozen import RewardModelWorker
 
 
@@ -47,6 +49,7 @@ class PpoJob:
         check_stop_ids(config.rollout, self.tokenizer.vocabulary)
         self.sources = self._trained_sources(policy)
         self.shapes = self._admitted_shapes()
+        check_replay(config, policy)
         self._reward_model = RewardModel(config, self.tokenizer) if config.reward.reward_model.enable else None
         if self._reward_model:
             self.shapes["reward model"] = self._reward_model.shape
@@ -63,6 +66,10 @@ class PpoJob:
             check_length(source, self.longest, "Lower data.max_response_length")
         self._check_quantization()
         self._check_images()
+        self._teachers = None
+        if config.distils and self.train:
+            self._teachers = Teachers(config, policy, self.tokenizer, self.train, self.longest)
+            self.shapes |= self._teachers.shapes
         self.rewards = start_reward_function(config, self.tokenizer, self.train, self.val)
 
     def describe(self) -> str:
@@ -97,7 +104,8 @@ class PpoJob:
         starter = EngineStarter(pool, config, plan.engine, self.sources["actor"], self.tokenizer, vocabulary)
         separate = starter.separate(plan.engine_pool) if plan.engine_pool else None
         scoring = Scoring(config, self.tokenizer, self.rewards, self._start_reward_model(pool, plan), pool.check_stop)
-        roles = start_roles(pool, config, self.sources, plan, vocabulary)
+        scoring.scores_training = scores_training(config, self.train)
+        roles = start_roles(pool, config, self.sources, plan, vocabulary, self._teachers)
         service = RolloutService(separate or starter.colocated(), scoring, pool.check_stop)
         if separate:
             separate.wait_until_built()
