@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from support.features import REWARD, settings_for
+from support.models import tiny
 from support.runs import column, toy_settings, train
 from verl_like.commands import self_check
 from verl_like.config.load import load_part
@@ -80,6 +81,26 @@ def test_gradient_norms_equal_those_of_one_rank(cluster, same_samples, collectiv
     assert max(column(several, "training/rollout_log_probs_diff_mean")) < 0.03
     one = run_on(1, tmp_path / "one", changes | ON_ONE_RANK)
     assert_same_norms(several, one, 0.05 if "bfloat16" in layout else 2e-3)
+
+
+def test_expert_parallelism_gives_the_norms_of_one_rank_and_resumes_on_another_layout(cluster, same_samples, tmp_path):
+    """One step each with 4 on four ranks, with 2 on the same four, and with 2 on two beside Ulysses."""
+    changes = settings_for([], tmp_path) | COMMON | {"A.model.path": str(tiny("qwen3_moe", num_experts=8))}
+
+    def until(step, size):
+        layout = {"expert_parallel_size": size, "reshard_after_forward": True}
+        further = {"A.actor.fsdp_config": layout, "A.ref.fsdp_config": layout, "trainer.total_training_steps": step}
+        return changes | further
+
+    steps = {}
+    with ResourcePool(DEVICE, 1, 4) as pool:
+        for step, size in ((1, 4), (2, 2)):
+            with pool.borrowed():
+                steps |= train(pool, toy_settings(tmp_path / "divided", until(step, size), REWARD))
+    steps |= run_on(2, tmp_path / "divided", until(3, 2) | {"A.actor.ulysses_sequence_parallel_size": 2})
+    assert list(steps) == [1, 2, 3]
+    assert max(column(steps, "training/rollout_log_probs_diff_mean")) < 0.03
+    assert_same_norms(steps, run_on(1, tmp_path / "whole", changes), 2e-3)
 
 
 def test_a_run_resumes_on_another_number_of_ranks(cluster, same_samples, tmp_path):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Placement, Shard
 
 from verl_like.parallel.offload import local
 from verl_like.parallel.rank import Rank
@@ -91,7 +91,7 @@ def own_rows(parameter: Tensor) -> slice:
     mesh = parameter.device_mesh
     start = 0
     rows = len(parameter)
-    if "expert" in (mesh.mesh_dim_names or ()):  # the experts are divided first
+    if _has_expert_axis(mesh):  # the experts are divided first
         rows //= mesh.get_group("expert").size()
         start = rows * mesh.get_local_rank("expert")
     rows_per_rank = math.ceil(rows / mesh.get_group("shard").size())
@@ -103,8 +103,18 @@ def gather(parameter: Tensor, dtype: torch.dtype, device: torch.device) -> Tenso
     """The whole tensor on `device`. Shards are cast before they travel; an unsplit tensor is not copied or cast."""
     if not isinstance(parameter, DTensor) or parameter.device_mesh.size(-1) == 1:
         return local(parameter).to(device)
+    mesh = parameter.device_mesh
     own_shard = local(parameter).to(device, dtype)
-    sharded = DTensor.from_local(
-        own_shard, parameter.device_mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
-    )
-    return sharded.full_tensor()
+    if not _has_expert_axis(mesh):
+        return _joined(own_shard, mesh, parameter.placements, len(parameter))
+    own_experts = _joined(own_shard, mesh["shard"], [Shard(0)], len(parameter) // mesh["expert"].size())
+    return _joined(own_experts, mesh["expert"], [Shard(0)], len(parameter))
+
+
+def _joined(own: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], rows: int) -> Tensor:
+    whole = torch.empty(rows, *own.shape[1:], device="meta")
+    return DTensor.from_local(own, mesh, placements, shape=whole.shape, stride=whole.stride()).full_tensor()
+
+
+def _has_expert_axis(mesh: DeviceMesh) -> bool:
+    return "expert" in (mesh.mesh_dim_names or ())

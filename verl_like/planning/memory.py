@@ -222,9 +222,10 @@ class EngineMemory:
         widest = max(4 * shape.intermediate, 6 * shape.delta.channels) + 3 * shape.experts.per_token * shape.hidden
         prefill = self.plan.prefill_tokens * (8 * shape.hidden + widest) * self._value_bytes
         sampling = self.plan.max_requests * (self.per_row + 3 * 4 * shape.delta.state)
-        # A layer's experts are whole three times: as gathered, cut up under their stored names, and in vLLM's loader.
-        largest = max(2 * shape.block_parameters + shape.experts.layer_parameters, 2 * shape.logits * shape.hidden)
-        return max(prefill + sampling, largest * self._value_bytes)
+        # A block is whole twice, as gathered and under its stored names. vLLM loads its experts into a copy of its own.
+        block_sync = 2 * shape.block_parameters + shape.experts.layer_parameters / self.plan.tensor_parallel
+        weight_sync = max(block_sync, 2 * shape.logits * shape.hidden) * self._value_bytes
+        return max(prefill + sampling, weight_sync)
 
     @property
     def idle(self) -> float:

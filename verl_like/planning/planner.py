@@ -10,6 +10,7 @@ from verl_like.planning.memory import EngineMemory, usable_bytes
 from verl_like.planning.model_requests import ModelRequests
 from verl_like.planning.plan import GIB, Hardware, ModelShape, Plan
 from verl_like.planning.search import Candidate, Search
+from verl_like.planning.tensor_parallel import larger_tensor_parallel_sizes, with_tensor_parallel
 
 
 def make_plan(
@@ -24,6 +25,29 @@ def make_plan(
 
     `judge` is an engine that takes turns on the trainer's devices.
     """
+    try:
+        return _plan(config, hardware, shapes, longest, generates, judge)
+    except InputError as error:
+        refusal = error
+    for size in larger_tensor_parallel_sizes(config, hardware, shapes["actor"]) if generates else ():
+        try:
+            plan = _plan(with_tensor_parallel(config, size), hardware, shapes, longest, generates, judge)
+        except InputError as error:
+            refusal = error
+        else:
+            plan.notes.insert(0, f"The run does not fit with {TENSOR_PARALLEL}=1; using {size}.")
+            return plan
+    raise refusal
+
+
+def _plan(
+    config: Config,
+    hardware: Hardware,
+    shapes: dict[str, ModelShape],
+    longest: int,
+    generates: bool,
+    judge: EngineRequest | None,
+) -> Plan:
     if generates and config.trainer.v1.is_separate:
         return _plan_two_pools(config, hardware, shapes, longest, judge)
     return _plan_one_pool(config, hardware, shapes, longest, generates, judge)

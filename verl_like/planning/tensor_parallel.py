@@ -1,34 +1,25 @@
-"""How many devices share one engine."""
+"""Splitting the engine of a mixture of experts that is too large for one device."""
 
 import math
 
 from verl_like.config import Config
-from verl_like.planning.memory import EngineMemory
-from verl_like.planning.plan import EnginePlan, Hardware, ModelShape
-from verl_like.planning.settings import ROLES, compute_dtype, group_size
-
-TENSOR_PARALLEL = f"{ROLES}.rollout.tensor_model_parallel_size"
+from verl_like.planning.engine_request import own_pool
+from verl_like.planning.plan import Hardware, ModelShape
 
 
-def tensor_parallel_size(config: Config, hardware: Hardware, shape: ModelShape, notes: list[str]) -> int:
-    """As it is set. Where it is not, a large mixture is split until half of each device is left for the cache."""
+def larger_tensor_parallel_sizes(config: Config, hardware: Hardware, shape: ModelShape) -> list[int]:
+    """To try in turn where the default of 1 does not fit. A size that the user has raised stays as it is."""
     rollout = config.rollout
-    is_open = "tensor_model_parallel_size" not in rollout.model_fields_set
     can_split = hardware.device == "cuda" and hardware.has_vllm and rollout.name not in ("native", "hf")
-    if not (is_open and can_split and shape.has_experts):
-        return group_size(TENSOR_PARALLEL, rollout.tensor_model_parallel_size, hardware.ranks, notes)
-
-    plan = EnginePlan(dtype=rollout.dtype or compute_dtype(config, hardware), quantization=rollout.quantization)
-    weights = EngineMemory(shape, plan).weights
-    size = 1
-    while weights / size > hardware.device_bytes / 2 and _can_split_in(2 * size, hardware, shape):
-        size *= 2
-    if size > 1:
-        notes.append(f"{TENSOR_PARALLEL} is not set; using {size}, to leave the engine room for its cache.")
-    return size
+    if not can_split or not shape.has_experts or rollout.tensor_model_parallel_size > 1:
+        return []
+    pool = own_pool(config, hardware) if config.trainer.v1.is_separate else hardware
+    most = math.gcd(pool.ranks, shape.heads, shape.delta.heads)
+    sizes = [size for size in range(2, most + 1) if most % size == 0]
+    return [size for size in sizes if shape.kv_heads % size == 0 or size % shape.kv_heads == 0]
 
 
-def _can_split_in(size: int, hardware: Hardware, shape: ModelShape) -> bool:
-    """Within one node."""
-    splits_or_copies_kv_heads = shape.kv_heads % size == 0 or size % shape.kv_heads == 0
-    return math.gcd(hardware.ranks_per_node, shape.heads, shape.delta.heads) % size == 0 and splits_or_copies_kv_heads
+def with_tensor_parallel(config: Config, size: int) -> Config:
+    rollout = config.rollout.model_copy(update={"tensor_model_parallel_size": size})
+    roles = config.actor_rollout_ref.model_copy(update={"rollout": rollout})
+    return config.model_copy(update={"actor_rollout_ref": roles})
