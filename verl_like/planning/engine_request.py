@@ -83,16 +83,17 @@ def engine_request(
     rollout = config.rollout
     tensor_parallel = group_size(TENSOR_PARALLEL, rollout.tensor_model_parallel_size, hardware.ranks, notes)
     name = _engine_name(config, hardware, shape, tensor_parallel, notes)
-    if name == "vllm" and shape.delta.layers and hardware.device == "cpu":
-        notes.append("Engine: native in place of vLLM, whose delta layers need a GPU, or AVX-512 and bfloat16.")
+    dtype = rollout.dtype or compute_dtype(config, hardware)
+    if name == "vllm" and shape.delta.layers and dtype != "bfloat16":
+        notes.append(f"Engine: native in place of vLLM, whose delta layers need {ROLLOUT}.dtype=bfloat16.")
         name = "native"
     if name == "native" and tensor_parallel > 1:
         notes.append(f"No effect: {TENSOR_PARALLEL} (the native engine keeps one whole copy per device).")
         tensor_parallel = 1
-    can_capture = hardware.device == "cuda" and (name == "vllm" or not shape.has_experts)
+    can_capture = hardware.device == "cuda" and (name == "vllm" or shape.is_traceable)
     plan = EnginePlan(
         name=name,
-        dtype=rollout.dtype or compute_dtype(config, hardware),
+        dtype=dtype,
         tensor_parallel=tensor_parallel,
         max_length=min(rollout.max_model_len or longest, longest),
         cache_tokens=0,
@@ -183,6 +184,8 @@ def _default_engine(config: Config, hardware: Hardware, shape: ModelShape, tenso
         return "native", "it starts faster on a CPU"
     if config.rollout.runs_agents:
         return "vllm", "it keeps an episode's cache from turn to turn"
-    if shape.has_experts or shape.parameters > 8e9:
-        return "vllm", "the native engine was measured only on dense models below 8B"
-    return "native", "it was measured to be faster on dense models of this size"
+    if not shape.is_traceable:
+        return "vllm", "the native engine would run this model's experts without CUDA graphs"
+    if shape.parameters > 8e9:
+        return "vllm", "the native engine was measured only on models below 8B"
+    return "native", "it was measured to be faster on models of this size"
