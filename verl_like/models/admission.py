@@ -1,15 +1,15 @@
-"""A model is trained only if a shrunken, random copy of it gives the same results packed as in stock transformers."""
+"""A model is packed only if a shrunken, random copy of it gives the same results packed as in stock transformers."""
 
 import logging
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from verl_like.batch import Batch
 from verl_like.config import Config
-from verl_like.errors import InputError, summary
+from verl_like.errors import summary
 from verl_like.models.blocks import arrange_blocks
 from verl_like.models.heads import LanguageHead, LogitRule, ValueHead
 from verl_like.models.packed_model import PackedModel
@@ -17,7 +17,10 @@ from verl_like.models.packing import pack
 from verl_like.models.plain import plain_outputs, plain_values
 from verl_like.models.shrinking import POSITIONS, VOCABULARY, WINDOW
 from verl_like.models.source import ModelSource
-from verl_like.models.vision import has_vision, image_parts
+from verl_like.models.stock import runs_stock
+from verl_like.models.transformers_private import attention_of
+from verl_like.models.unsupported import why_unpackable
+from verl_like.models.vision import has_vision
 from verl_like.planning.plan import ModelPlan, ModelShape
 
 log = logging.getLogger(__name__)
@@ -26,29 +29,73 @@ TOLERANCE = 1e-3  # of an output, and of a gradient relative to its norm; float3
 Gradients = dict[str, Tensor]
 
 
+class Unpacked(NamedTuple):
+    """How a model runs that cannot be packed."""
+
+    attention: str  # of transformers' own kinds
+    reason: str
+
+
+class _Uncheckable(Exception):
+    pass
+
+
 def admitted_shape(config: Config, source: ModelSource, vocabulary: int) -> ModelShape:
-    """Refuses a model that cannot be shown to give the right results on packed sequences."""
+    """With the verdict of the check in its `traits`."""
     if config.trainer.check_models:
-        admit(source)
+        unpacked = admit(source)
     else:
         log.warning("Unchecked: nothing shows that %s.path trains correctly (trainer.check_models=false).", source.key)
+        skeleton = source.skeleton()
+        reason = why_unpackable(skeleton)
+        unpacked = Unpacked(attention_of(skeleton), reason) if reason else None
+    if unpacked:
+        source.refuse(source.config(), unpacked.reason)
     return source.shape(vocabulary)
 
 
-def admit(source: ModelSource) -> None:
-    """Raises an `InputError` that says what differs."""
+def admit(source: ModelSource) -> Unpacked | None:
+    """None for a model that can be packed. Raises an `InputError` for one that cannot be trained at all."""
     config = source.config()
     source.refuse_by_config(config)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.manual_seed(0)
-        difference = _first_difference(replace(source, shrunken=True))
-    if difference:
-        source.refuse(config, difference)
+        reason = _why_unpacked(source)
+        if reason is None:
+            return None
+        if has_vision(config):  # images reach a model only in a pack
+            source.refuse(config, reason)
+        return Unpacked(_stock_attention(source), reason)
+
+
+def _why_unpacked(source: ModelSource) -> str | None:
+    try:
+        return _first_difference(source)
+    except _Uncheckable as error:
+        return why_unpackable(source.skeleton()) or (
+            f"it cannot be checked, since a shrunken copy fails in transformers ({error}; "
+            "trainer.check_models=false packs it unchecked)"
+        )
+
+
+def _stock_attention(source: ModelSource) -> str:
+    """The kind that transformers takes by default, unless that differs from eager attention, as it does with a cap."""
+    config = source.config()
+    default = attention_of(source.stock_skeleton(config))
+    for attention in dict.fromkeys([default, "eager"]):
+        try:
+            difference = _first_difference(replace(source, stock_attention=attention))
+        except _Uncheckable:
+            return default
+        if difference is None:
+            return attention
+    # The trainer leaves out a sequence's last token, and the reference does not.
+    source.refuse(config, f"it is no causal decoder, or does not run as one: {difference}")
 
 
 def random_copy(source: ModelSource) -> Any:
     """The stock model of a shrunken source, with random weights and eager attention."""
-    model = _text_only(source.stock_skeleton(source.config(), attn_implementation="eager"))
+    model = source.stock_skeleton(source.config(), attn_implementation="eager")
     count = model.num_parameters()
     if count > MOST_PARAMETERS:
         raise ValueError(f"it still has {count} parameters")
@@ -59,27 +106,25 @@ def random_copy(source: ModelSource) -> Any:
 
 
 def _first_difference(source: ModelSource) -> str | None:
-    """Model code may raise anything, and a failure means something else to the user on either side."""
+    """Between the trainer's pass and the reference. Model code may raise anything, on either side."""
+    source = replace(source, shrunken=True)
     batch = _batch()
     upstream = torch.randn(batch.num_tokens)
     try:
-        packed = _text_only(source.skeleton())
+        ours = source.skeleton()
+        if runs_stock(ours) and not source.stock_attention:
+            return why_unpackable(ours)
         plain = random_copy(source)
         expected = _plain_outputs(plain, batch, source.values)
         expected_gradients = _gradients(expected @ upstream, plain)
-    except InputError:
-        raise
     except Exception as error:
-        return (
-            f"it cannot be checked, because a shrunken copy fails in transformers ({summary(error)}). "
-            "trainer.check_models=false skips this check"
-        )
+        raise _Uncheckable(summary(error)) from None
     try:
-        packed.load_state_dict(plain.state_dict(keep_vars=True), assign=True)
-        actual = _packed_outputs(packed, batch, source.values)
+        ours.load_state_dict(plain.state_dict(keep_vars=True), assign=True)
+        actual = _trainers_outputs(ours, batch, source.values)
         actual_gradients = _gradients(actual @ upstream, plain)  # the two models share their parameters
     except Exception as error:
-        return f"a shrunken copy runs in transformers, but not on packed sequences ({summary(error)})"
+        return f"a shrunken copy runs in transformers, but not in the trainer ({summary(error)})"
     name = "values" if source.values else "log-probs"
     difference = _output_difference(name, actual, expected, batch)
     return difference or _gradient_difference(actual_gradients, expected_gradients)
@@ -90,13 +135,6 @@ def _batch() -> Batch:
     prompts = [torch.randint(VOCABULARY - 1, (length,)).tolist() for length in (2, 2 * WINDOW)]
     responses = [torch.randint(VOCABULARY - 1, (length,)).tolist() for length in (2, POSITIONS // 2, 7)]
     return Batch.from_lists(prompts, [0, 1, 1], responses)
-
-
-def _text_only(model: Any) -> Any:
-    if has_vision(model.config):
-        for name in image_parts(model):
-            delattr(model.base_model, name)
-    return model
 
 
 def _random_weight(name: str, shape: torch.Size) -> Tensor:
@@ -113,11 +151,13 @@ def _plain_outputs(model: Any, batch: Batch, values: bool) -> Tensor:
     return plain_outputs(model, batch, VOCABULARY)["log_probs"]
 
 
-def _packed_outputs(model: Any, batch: Batch, values: bool) -> Tensor:
+def _trainers_outputs(model: Any, batch: Batch, values: bool) -> Tensor:
     arrange_blocks(model, ModelPlan())
     head = ValueHead() if values else LanguageHead(LogitRule.of(model, VOCABULARY))
-    outputs = PackedModel(model, head)(pack(batch, torch.device("cpu")))
-    return outputs["values" if values else "log_probs"]
+    root = PackedModel(model, head)
+    micro_batches = [batch.select([sample]) for sample in range(len(batch))] if runs_stock(model) else [batch]
+    outputs = [root(pack(micro_batch, torch.device("cpu"))) for micro_batch in micro_batches]
+    return torch.cat([output["values" if values else "log_probs"] for output in outputs])
 
 
 def _gradients(loss: Tensor, model: Any) -> Gradients:
@@ -136,7 +176,7 @@ def _output_difference(name: str, actual: Tensor, expected: Tensor, batch: Batch
         where = "even in a short sequence that comes first in its pack"
     else:
         where = "in sequences that follow others in a pack, or are longer than its attention window"
-    return f"on a shrunken copy, packed {name} differ from transformers' by up to {float(errors.max()):.3g}, {where}"
+    return f"on a shrunken copy, its {name} differ from transformers' by up to {float(errors.max()):.3g}, {where}"
 
 
 def _gradient_difference(actual: Gradients, expected: Gradients) -> str | None:
@@ -146,5 +186,5 @@ def _gradient_difference(actual: Gradients, expected: Gradients) -> str | None:
         scale = max(float(gradient.norm()), 1e-2 * largest)
         error = float((actual[name] - gradient).norm()) / scale
         if not error <= TOLERANCE:
-            return f"on a shrunken copy, the packed gradient of {name} differs from transformers' by {error:.1%}"
+            return f"on a shrunken copy, its gradient of {name} differs from transformers' by {error:.1%}"
     return None

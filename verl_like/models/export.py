@@ -1,6 +1,7 @@
 """Writing a Hugging Face folder."""
 
 import json
+import re
 import shutil
 from functools import cache
 from pathlib import Path
@@ -11,12 +12,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from verl_like.data.tokenizer import Tokenizer, generation_defaults
+from verl_like.models.families import family_of
 from verl_like.models.hub import SIDE_FILES
 from verl_like.models.source import ModelSource
-from verl_like.models.transformers_private import checkpoint_names
-from verl_like.models.weights import Weights, stored_buffers
+from verl_like.models.weights import Weights, published_weights, stored_buffers
 
 SHARD_BYTES = 5 * 10**9
+# These count layers that predict further tokens. transformers does not build them, so an export has none.
+PREDICTION_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
 def copy_side_files(source: ModelSource, target: Path) -> None:
@@ -49,10 +52,13 @@ def _widened_stop_ids(folder: Path, trust_remote_code: bool, chat_template: str 
 def write_config(model: Any, dtype: torch.dtype, folder: Path) -> None:
     config = json.loads(model.config.to_json_string())
     name = type(model).__name__
-    if hasattr(model, "score"):  # a vision model's critic has no class of its own
-        name = name.replace("ForConditionalGeneration", "ForTokenClassification")
-    for part in (config, *(config[key] for key in model.config.sub_configs)):
+    if hasattr(model, "score"):  # some critics have no class of their own
+        name = re.sub(r"(ForConditionalGeneration|ForCausalLM|LMHeadModel)$", "ForTokenClassification", name)
+    for part in (config, *(config[key] for key in model.config.sub_configs if config.get(key))):
         part["dtype"] = str(dtype).removeprefix("torch.")
+    text = config.get("text_config", config)
+    text |= family_of(model.config).published_fields(model.config.get_text_config())
+    text |= {field: 0 for field in PREDICTION_LAYERS if field in text}
     config["architectures"] = [name]
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
@@ -71,7 +77,7 @@ def write_weights(model: Any, weights: Weights, dtype: torch.dtype, folder: Path
 
     buffers = stored_buffers(model)  # they keep their type: a router's bias needs float32
     converted = ((name, tensor if name in buffers else tensor.to(dtype)) for name, tensor in weights)
-    for name, tensor in checkpoint_names(model, converted):
+    for name, tensor in published_weights(model, converted):
         if pending_bytes >= SHARD_BYTES:
             flush()
             pending_bytes = 0

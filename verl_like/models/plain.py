@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoProcessor
 
 from verl_like.batch import Batch
 from verl_like.images import EncodedImage
-from verl_like.models.vision import has_vision
+from verl_like.models.wrappers import body_of, language_model_factory
 
 
 def plain_model(folder: Path | str) -> Any:
-    factory = AutoModelForImageTextToText if has_vision(AutoConfig.from_pretrained(folder)) else AutoModelForCausalLM
+    factory = language_model_factory(AutoConfig.from_pretrained(folder))
     # By default, newer versions of transformers replace layers with kernels that they fetch from the hub.
     return factory.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", use_kernels=False).eval()
 
@@ -35,14 +35,17 @@ def plain_outputs(model: Any, batch: Batch, vocabulary: int, temperature: float 
     prompts = batch.prompts()
     log_probs = []
     entropies = []
-    for group, response in zip(batch.groups, batch.split(batch.response_ids), strict=True):
+    responses = zip(batch.groups, batch.split(batch.response_ids), batch.split(batch.mask), strict=True)
+    for sample, (group, response, mask) in enumerate(responses):
         prompt = prompts[group]
         images = batch.pictures[group] if batch.pictures else ()
+        images += batch.reply_pictures[sample] if batch.reply_pictures else ()
         ids = torch.cat([prompt, response]).long().to(model.device)
         output = model(ids[None], use_cache=False, **image_arguments(model, ids, images))
         logits = output.logits[0, len(prompt) - 1 : -1, :vocabulary].cpu()
         distribution = torch.log_softmax(logits.float() / temperature, -1)
-        log_probs.append(distribution.gather(1, response.long()[:, None])[:, 0])
+        labels = response.long() * mask  # a reply may hold ids that are never sampled
+        log_probs.append(distribution.gather(1, labels[:, None])[:, 0])
         entropies.append(-(distribution.exp() * distribution).sum(1))
     return {"log_probs": torch.cat(log_probs) * batch.mask, "entropy": torch.cat(entropies) * batch.mask}
 
@@ -54,9 +57,9 @@ def plain_values(model: Any, batch: Batch) -> Tensor:
     for group, response in zip(batch.groups, batch.split(batch.response_ids), strict=True):
         prompt = prompts[group]
         ids = torch.cat([prompt, response]).long()
-        if has_vision(model.config):  # transformers has no value model for them
-            outputs = model.score(model.base_model(ids[None], use_cache=False).last_hidden_state)
-        else:
+        if type(model).__name__.endswith("Classification"):
             outputs = model(ids[None], use_cache=False).logits
+        else:  # transformers has no value model for it
+            outputs = model.score(body_of(model)(ids[None], use_cache=False).last_hidden_state)
         values.append(outputs[0, len(prompt) - 1 : -1, 0])
     return torch.cat(values) * batch.mask

@@ -4,7 +4,7 @@ import copy
 import re
 from typing import Any
 
-from verl_like.models.families import family_of, head_layout
+from verl_like.models.families import family_of, head_layout, latent_width
 
 VOCABULARY = 96
 WINDOW = 4
@@ -19,20 +19,28 @@ LIMITS = {
     r"(moe_)?(num|n)_(local_|routed_)?experts|moe_num_experts": 4,
     r"num_experts_per_tok(en)?|top_k_experts|moe_k|moe_top_?k|n_group": 2,
     r"topk_group": 1,
+    r"(q|kv)_lora_rank": HEAD_DIM,
     r".*window(_size)?|attention_chunk_size|original_max_position_embeddings": WINDOW,
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len": POSITIONS,
 }
 # Names under which some families repeat the hidden size.
 HIDDEN_SIZES = ("word_embed_proj_dim", "embedding_size", "d_model")
 HEAD_DIMS = ("head_dim", "kv_channels")
+# The sizes of a layer that differs from the others in them, so that it still does.
+ODD_LAYER = {"head_dim": 2 * HEAD_DIM, "num_attention_heads": 2 * HEADS, "num_key_value_heads": 1}
 
 
 def shrunken(config: Any) -> Any:
-    """A copy. Of a vision model, only the decoder shrinks."""
+    """A copy. Of a wrapper, only the decoder shrinks."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
-    _narrow_attention(text)
+    odd_layers = text.to_dict().get("per_layer_config") or {}
+    text.per_layer_config = None
+    if getattr(text, "num_attention_heads", None):
+        _narrow_attention(text)
     _lower_sizes(text)
+    if odd_layers:
+        text.per_layer_config = {index: _lowered_layer(sizes) for index, sizes in odd_layers.items()}
     for name in text.sub_configs:
         sub_config = getattr(text, name, None)
         if sub_config:
@@ -51,7 +59,7 @@ def _narrow_attention(config: Any) -> None:
         if vars(config).get(name) == config.hidden_size:
             setattr(config, name, hidden_size)
     for name in HEAD_DIMS:
-        if vars(config).get(name):
+        if vars(config).get(name) and not latent_width(config):  # whose heads have several parts
             setattr(config, name, head_dim)
     config.hidden_size = hidden_size
     config.num_attention_heads = HEADS
@@ -65,6 +73,10 @@ def _rotary_needs_head_dim(config: Any) -> bool:
     counts_channels = "mrope_section" in rope or hasattr(config, "rotary_dim")
     rotated_channels = HEAD_DIM * (rope.get("partial_rotary_factor") or 1)
     return counts_channels or rotated_channels % 2 != 0
+
+
+def _lowered_layer(sizes: dict[str, Any]) -> dict[str, Any]:
+    return {name: ODD_LAYER.get(name) or _lowered(name, value) for name, value in sizes.items()}
 
 
 def _lower_sizes(config: Any) -> None:

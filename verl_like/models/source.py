@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,20 +13,29 @@ from huggingface_hub import constants
 from huggingface_hub.errors import StrictDataclassError
 from huggingface_hub.file_download import repo_folder_name
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForTokenClassification
+from transformers import (
+    MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+    AutoConfig,
+    AutoModelForTokenClassification,
+    PreTrainedConfig,
+)
 
 from verl_like.config.roles import ModelConfig
 from verl_like.errors import InputError
 from verl_like.models.attention import IMPLEMENTATION
-from verl_like.models.families import family_of
+from verl_like.models.experts import use_grouped_products
+from verl_like.models.families import DEFAULT, family_of, records
 from verl_like.models.heads import value_layer
 from verl_like.models.hub import downloaded
 from verl_like.models.lora import Lora, add_adapter
+from verl_like.models.quantized import drop_quantization, quantization_of
+from verl_like.models.rotary import fix_frequencies
 from verl_like.models.shape import shape_of
 from verl_like.models.shrinking import shrunken
-from verl_like.models.unsupported import unsupported_in_config, unsupported_in_layers
+from verl_like.models.unsupported import why_unpackable, why_untrainable
 from verl_like.models.vision import Vision, has_vision
-from verl_like.planning.plan import ModelShape
+from verl_like.models.wrappers import encoders, is_wrapper, language_model_factory, remove_encoders
+from verl_like.planning.plan import ModelPlan, ModelShape
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,9 @@ class ModelSource:
     chat_template: str | None = None  # in place of the tokenizer's
     lora: Lora | None = None
     freeze_vision: bool = False
-    shrunken: bool = False  # the same architecture at a tiny size, for which there are no weights
+    shrunken: bool = False  # the same architecture at a tiny size, without encoders, for which there are no weights
+    stock_attention: str | None = None  # transformers' own, for a model that is not to be packed
+    longest: int = 0  # of the run's sequences; see models/rotary.py
 
     @classmethod
     def of(cls, config: ModelConfig, key: str, values: bool = False, freeze_vision: bool = False) -> "ModelSource":
@@ -55,6 +66,9 @@ class ModelSource:
             lora=Lora.of(config),
             freeze_vision=freeze_vision,
         )
+
+    def as_planned(self, plan: ModelPlan) -> "ModelSource":
+        return replace(self, stock_attention=plan.stock_attention, longest=plan.longest)
 
     def folder(self, weights: bool = False) -> Path:
         """The local folder. A hub id is downloaded, its weights only if asked for."""
@@ -96,14 +110,29 @@ class ModelSource:
         return files
 
     def config(self) -> Any:
+        config = self._stored_config()
+        self.apply_overrides(config)
+        drop_quantization(config)
+        return shrunken(config) if self.shrunken else config
+
+    def quantization(self) -> dict[str, Any]:
+        """Of the stored weights."""
+        return quantization_of(self._stored_config())
+
+    def _stored_config(self) -> Any:
         folder = self.folder()
         try:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
+            model_type = PreTrainedConfig.get_config_dict(folder)[0].get("model_type", "")
+            return AutoConfig.from_pretrained(folder, trust_remote_code=self._runs_own_code(model_type))
         except (OSError, ValueError, StrictDataclassError) as error:
             raise InputError(f"{self.key}.path: cannot read {folder / 'config.json'}: {error}") from None
+
+    def _runs_own_code(self, model_type: str) -> bool:
+        return self.trust_remote_code and not records().get(model_type, DEFAULT).ships_outdated_code
+
+    def apply_overrides(self, config: Any) -> None:
         for name, value in self.overrides.items():
             self._override(config, name, value)
-        return shrunken(config) if self.shrunken else config
 
     def _override(self, config: Any, name: str, value: Any) -> None:
         """A dict is merged into the dict or the sub-config that it names. Any other value replaces the entry."""
@@ -121,33 +150,39 @@ class ModelSource:
             setattr(target, name, value)
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
-        """The stock skeleton with our attention."""
+        """The stock skeleton with our attention. One that cannot be packed stays as it is: see models/stock.py."""
         config = self.config()
         self.refuse_by_config(config)
         try:
-            model = self.stock_skeleton(config, dtype=dtype)
+            model = self.stock_skeleton(config, dtype, attn_implementation=self.stock_attention)
         except ValueError as error:
             raise InputError(f"{self.key}.path: cannot build a {config.model_type} model: {error}"[:400]) from None
-        reason = unsupported_in_layers(model)
-        if reason:
-            self.refuse(config, reason)
-        model.set_attn_implementation({"text_config": IMPLEMENTATION} if has_vision(config) else IMPLEMENTATION)
+        if self.stock_attention or why_unpackable(model):
+            model.runs_stock = True
+            return model
+        model.set_attn_implementation({"text_config": IMPLEMENTATION} if is_wrapper(config) else IMPLEMENTATION)
         family_of(config).prepare(model)
+        use_grouped_products(model)
         return model
 
     def stock_skeleton(self, config: Any, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
         """The model with its parameters on the meta device and its buffers real. Dropout is off for good."""
-        factory = AutoModelForCausalLM
+        factory = language_model_factory(config)
+        has_value_class = not is_wrapper(config) and type(config) in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING
+        has_value_class |= "AutoModelForTokenClassification" in getattr(config, "auto_map", {})
         if self.values:
             config.num_labels = 1
+        if self.values and has_value_class:
             factory = AutoModelForTokenClassification
-        if has_vision(config):
-            factory = AutoModelForImageTextToText
         with _meta_parameters():
-            model = factory.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code, **options)
-            if self.values and has_vision(config):  # transformers has no such class for them
-                model.score = nn.Linear(model.lm_head.in_features, 1, dtype=dtype)
-                del model.lm_head
+            trusted = self._runs_own_code(config.model_type)
+            model = factory.from_config(config, dtype=dtype, trust_remote_code=trusted, **options)
+            if self.values and not has_value_class:
+                model.score = nn.Linear(model.get_output_embeddings().in_features, 1, dtype=dtype)
+                model.set_output_embeddings(None)
+        if self.shrunken:
+            remove_encoders(model)
+        fix_frequencies(model, self.longest)
         return model.eval()
 
     def trainable(self, dtype: torch.dtype = torch.float32, frozen_dtype: torch.dtype | None = None) -> Any:
@@ -155,6 +190,9 @@ class ModelSource:
         model = self.skeleton(dtype)
         if self.freeze_vision and has_vision(model.config):
             model.get_encoder("image").requires_grad_(False)
+        if not has_vision(model.config):
+            for encoder in encoders(model):  # they get no input, and only go along into the export
+                encoder.requires_grad_(False)
         if self.lora:
             head = value_layer(model) if self.values else model.get_output_embeddings()
             add_adapter(model, self.lora, self.key, head, train_head=self.values)
@@ -175,7 +213,7 @@ class ModelSource:
         return shape_of(self.trainable(), vocabulary=1 if self.values else vocabulary)
 
     def refuse_by_config(self, config: Any) -> None:
-        reason = unsupported_in_config(config)
+        reason = why_untrainable(config)
         if reason:
             self.refuse(config, reason)
 

@@ -76,3 +76,8 @@ def choose_experts_function(experts: Any, name: str) -> None:
 
 def gated_activation(experts: Any, gates_and_values: Tensor) -> Tensor:
     return experts._apply_gate(gates_and_values)
+
+
+def attention_of(model: Any) -> str:
+    """The name of the decoder's attention function."""
+    return model.config.get_text_config()._attn_implementation

@@ -11,8 +11,11 @@ from torch import Tensor
 
 from verl_like.errors import InputError
 from verl_like.models import lora
+from verl_like.models.families import family_of
+from verl_like.models.heads import value_layer
+from verl_like.models.quantized import widened
 from verl_like.models.source import ModelSource
-from verl_like.models.transformers_private import converted
+from verl_like.models.transformers_private import checkpoint_names, converted
 from verl_like.parallel.fsdp import gather, own_rows
 from verl_like.parallel.offload import local
 from verl_like.parallel.rank import Rank
@@ -30,7 +33,7 @@ def load_weights(model: Any, source: ModelSource, tick: Callable[[], None] = lam
     if foreign:
         raise InputError(f"{source.key}.lora_adapter_path has {min(foreign)}, which the model has not.")
 
-    base_weights = in_memory_names(model, open_weights(source.weight_files()))
+    base_weights = in_memory_names(model, widened(open_weights(source.weight_files()), source.quantization()))
     filled: set[int] = set()
     for name, stored in itertools.chain(adapter.items(), base_weights):
         target = targets[name]
@@ -49,7 +52,7 @@ def load_weights(model: Any, source: ModelSource, tick: Callable[[], None] = lam
             continue
         if ".lora_" in name and not adapter:
             fresh = lora.initial_value(name, parameter.shape)
-        elif source.values and not name.startswith(model.base_model_prefix + "."):
+        elif source.values and model.get_submodule(name.rpartition(".")[0]) is value_layer(model):
             fresh = _fresh_value_head(parameter.shape)
         else:
             raise InputError(f"{source.key}.path: the checkpoint has no weight for {name}.")
@@ -72,6 +75,27 @@ def whole_weights(model: Any, dtype: torch.dtype, rank: Rank) -> Weights:
             yield name, gather(parameter, parameter.dtype if is_merged else dtype, rank.device)
 
     return itertools.chain(lora.merged(model, gathered(), dtype), stored_buffers(model).items())
+
+
+def with_memory(skeleton: Any, device: torch.device) -> Any:
+    """An engine's whole copy of a model, to be filled."""
+    for parameter in skeleton.parameters():  # in place, so that tied weights stay one
+        empty = torch.nn.Parameter(torch.empty_like(parameter, device=device), requires_grad=False)
+        torch.utils.swap_tensors(parameter, empty)
+    return skeleton.to(device)
+
+
+def fill(model: Any, weights: Weights) -> None:
+    missing = dict(model.named_parameters()) | stored_buffers(model)
+    for name, tensor in weights:
+        missing.pop(name).copy_(tensor)
+    if missing:
+        raise RuntimeError(f"The engine got no weights for {len(missing)} parameters, such as {min(missing)}.")
+
+
+def published_weights(model: Any, weights: Weights) -> Weights:
+    """`weights` as the family's checkpoints hold them, and as other programs read them."""
+    return family_of(model.config).published_tensors(model, checkpoint_names(model, weights))
 
 
 def stored_buffers(model: Any) -> dict[str, Tensor]:

@@ -63,3 +63,33 @@ def _overwrite(owner: Any, **values: Any) -> None:
     for name, value in values.items():
         getattr(owner, name)
         setattr(owner, name, value)
+
+
+def flash_forward(
+    query: Tensor, key: Tensor, value: Tensor, layout: tuple[Any, ...], scale: float, window: tuple[int, int]
+) -> tuple[Tensor, Tensor]:
+    """Causal `varlen_attn` without autograd: the output, and the log-sum-exp as [heads, tokens]."""
+    options = {"scale": scale, "window_size_left": window[0], "window_size_right": window[1]}
+    output, mass, *_ = torch.ops.aten._flash_attention_forward(
+        query, key, value, *layout, dropout_p=0.0, is_causal=True, return_debug_mask=False, **options
+    )
+    return output, mass
+
+
+def flash_backward(
+    upstream: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    mass: Tensor,
+    layout: tuple[Any, ...],
+    scale: float,
+    window: tuple[int, int],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of query, key and value, for any output and log-sum-exp."""
+    options = {"scale": scale, "window_size_left": window[0], "window_size_right": window[1]}
+    no_dropout = {"dropout_p": 0.0, "rng_state": query.new_zeros(2, dtype=torch.uint64), "unused": query.new_empty(0)}
+    return torch.ops.aten._flash_attention_backward(
+        upstream, query, key, value, output, mass, *layout, is_causal=True, **no_dropout, **options
+    )

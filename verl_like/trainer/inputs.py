@@ -30,6 +30,8 @@ def check_length(source: ModelSource, longest: int, advice: str) -> None:
     if rope.get("rope_type") == "yarn":
         original_limit = rope.get("original_max_position_embeddings", limit)
         limit = max(limit, int(rope.get("factor", 1) * original_limit))
+    if rope.get("rope_type") == "dynamic":
+        limit = int(rope["factor"] * limit)
     if longest > limit:
         raise InputError(
             f"Sequences can reach {longest} tokens, and {source.key}.path has {limit} positions. {advice}, or raise "

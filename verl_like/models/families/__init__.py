@@ -41,8 +41,21 @@ def logit_scale(config: Any) -> float:
 
 
 def head_layout(config: Any) -> tuple[int, int, int]:
-    """Attention heads, key-value heads, and the width of each."""
-    heads = config.num_attention_heads
+    """Attention heads, key-value heads, and the width of each. Where layers differ, those with the largest cache."""
+    layers = config.per_layer_config if config.per_layer_attributes else [config]
+    return max(map(_head_layout_of_layer, layers), key=lambda layout: layout[1] * layout[2])
+
+
+def _head_layout_of_layer(config: Any) -> tuple[int, int, int]:
+    heads = getattr(config, "num_attention_heads", None) or 1  # a recurrent model may have none
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    if latent_width(config):
+        return heads, kv_heads, config.qk_nope_head_dim + config.qk_rope_head_dim
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     return heads, kv_heads, head_dim
+
+
+def latent_width(config: Any) -> int:
+    """What latent attention compresses a token's keys and values to. 0 for any other attention."""
+    rank = getattr(config, "kv_lora_rank", None)
+    return rank + config.qk_rope_head_dim if rank else 0

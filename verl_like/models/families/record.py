@@ -1,19 +1,30 @@
 """What a family of models may do differently from the rest. The defaults describe a Llama."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
+
+from torch import Tensor
+
+NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 def _leave(model_or_config: Any) -> None:
     pass
 
 
+def _same_tensors(model: Any, tensors: NamedTensors) -> NamedTensors:
+    return tensors
+
+
+def _no_fields(config: Any) -> dict[str, Any]:
+    return {}
+
+
 @dataclass(frozen=True)
 class Family:
     model_types: tuple[str, ...] = ()  # as in config.json: of the text model, and of any wrapper around it
     sees_images: bool = False  # models/vision.py can feed it images, if its config has an image encoder
-    tool_format: str = "hermes"  # in which its chat template writes tool calls
     multiplies_logits: bool = False  # by `logits_scaling`; other families divide
     # Entries of `layer_types`, besides full and sliding attention, that work on packed sequences after `prepare`.
     layer_types: tuple[str, ...] = ()
@@ -21,3 +32,10 @@ class Family:
     prepare: Callable[[Any], None] = _leave
     # Lowers the sizes in a text config that models/shrinking.py does not know. It runs after the common ones.
     shrink: Callable[[Any], None] = _leave
+    native_lacks: str | None = None  # what the native engine would need to serve it
+    # Its checkpoints bring model code for transformers 4. transformers' own is used, whatever `trust_remote_code` says.
+    ships_outdated_code: bool = False
+    # Of a text config: fields of the published config.json that transformers drops, and vLLM reads.
+    published_fields: Callable[[Any], dict[str, Any]] = _no_fields
+    # Of a model, and its named tensors as transformers saves them: those of the published checkpoints.
+    published_tensors: Callable[[Any, NamedTensors], NamedTensors] = _same_tensors

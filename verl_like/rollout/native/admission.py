@@ -8,6 +8,7 @@ import torch
 from verl_like.batch import Batch
 from verl_like.errors import InputError, summary
 from verl_like.models.admission import TOLERANCE, random_copy
+from verl_like.models.families import family_of, latent_width
 from verl_like.models.plain import plain_outputs
 from verl_like.models.shrinking import POSITIONS, VOCABULARY, WINDOW
 from verl_like.models.source import ModelSource
@@ -21,24 +22,31 @@ NEW_TOKENS = 3
 
 
 def admit_to_native_engine(source: ModelSource) -> None:
-    """For a model that `models.admission.admit` has let through. The few vision families have tests of their own."""
+    reason = why_not_native(source)
+    if reason:
+        raise InputError(
+            f"{source.key}.path={source.path}: the native engine cannot serve this {source.config().model_type} model: "
+            f"{reason}. Use vLLM."
+        )
+
+
+def why_not_native(source: ModelSource, check: bool = True) -> str | None:
+    """For a model that can be packed. The few vision families have tests of their own."""
     config = source.config()
-    if has_vision(config):
-        return
+    lacking = "latent attention" if latent_width(config.get_text_config()) else family_of(config).native_lacks
+    if lacking:
+        return f"it has no support for {lacking}"
+    if has_vision(config) or not check:
+        return None
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.manual_seed(0)
             error = _largest_error(replace(source, shrunken=True))
     except Exception as failure:  # model code may raise anything
-        problem = f"it fails on a shrunken copy ({summary(failure)})"
-    else:
-        if error <= TOLERANCE:
-            return
-        problem = f"on a shrunken copy, its log-probs differ from transformers' by up to {error:.3g}"
-    raise InputError(
-        f"{source.key}.path={source.path}: the native engine cannot serve this {config.model_type} model: {problem}. "
-        "Set actor_rollout_ref.rollout.name=vllm."
-    )
+        return f"it fails on a shrunken copy ({summary(failure)})"
+    if error <= TOLERANCE:
+        return None
+    return f"on a shrunken copy, its log-probs differ from transformers' by up to {error:.3g}"
 
 
 def _largest_error(source: ModelSource) -> float:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from verl_like.models.source import ModelSource
-from verl_like.models.transformers_private import checkpoint_names
 from verl_like.models.vision import has_vision
-from verl_like.models.weights import Weights, stored_buffers
+from verl_like.models.weights import Weights, published_weights, stored_buffers
+from verl_like.models.wrappers import encoder_names
 from verl_like.planning.plan import EnginePlan
 
 
@@ -17,7 +17,7 @@ class VllmModel:
     def __init__(self, llm: Any, source: ModelSource, plan: EnginePlan, vocabulary: int) -> None:
         self._llm = llm
         self._plan = plan
-        self._skeleton = source.skeleton()
+        self._skeleton = source.stock_skeleton(source.config())
         self.module = llm.apply_model(lambda model: model)[0]
         for name, module in self.module.named_modules():
             if name.endswith("logits_processor"):
@@ -28,12 +28,16 @@ class VllmModel:
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
         """Also drops what the older weights have computed."""
+        if not has_vision(self._skeleton.config):  # vLLM has not built the encoders
+            unbuilt = tuple(f"{name}." for name in encoder_names(self._skeleton))
+            weights = ((name, tensor) for name, tensor in weights if not name.startswith(unbuilt))
         # Experts and 8-bit weights are laid out anew after loading, which only vLLM's slower reloading does again.
-        has_experts = any(parameter.ndim == 3 for parameter in self._skeleton.get_decoder().parameters())
+        parameters = self._skeleton.get_decoder().named_parameters()
+        has_experts = any(parameter.ndim == 3 and "conv" not in name for name, parameter in parameters)
         if has_experts or self._plan.quantization:
             loaded = self._reload_by_layers(weights)
         else:
-            loaded = self.module.load_weights(checkpoint_names(self._skeleton, weights))
+            loaded = self.module.load_weights(published_weights(self._skeleton, weights))
         expected = {name for name, _ in self.module.named_parameters() if not name.endswith("_scale")}
         missing = sorted(expected - set(loaded))
         if missing:
@@ -55,7 +59,7 @@ class VllmModel:
         cast = ((name, tensor if name in buffers else tensor.to(dtype)) for name, tensor in weights)
         with set_current_vllm_config(engine.vllm_config):
             initialize_layerwise_reload(self.module)
-            loaded = self.module.load_weights(checkpoint_names(self._skeleton, cast))
+            loaded = self.module.load_weights(published_weights(self._skeleton, cast))
             finalize_layerwise_reload(self.module, engine.model_config)
         return loaded
 

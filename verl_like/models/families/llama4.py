@@ -1,0 +1,58 @@
+"""Llama 4. Rotary layers attend within chunks of positions. The others sharpen their attention with the position."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from verl_like.models.attention import AttentionRule, Segments
+from verl_like.models.families.record import Family
+
+
+def _prepare(model: Any) -> None:
+    causal_lm = getattr(model, "language_model", model)
+    causal_lm.base_model_prefix = "model"  # or `get_decoder` would give the causal model itself
+    decoder = model.get_decoder()
+    for block in decoder.layers:
+        block.self_attn.attn_temperature_tuning = False  # it would count positions from the start of the pack
+    decoder.register_forward_pre_hook(_wrap_attend, with_kwargs=True)
+
+
+def _wrap_attend(decoder: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    config = decoder.config
+    segments = keywords["attend"]
+    in_chunks = segments.in_chunks(config.attention_chunk_size) if config.attention_chunk_size else segments
+    positions = keywords["position_ids"][0].float()
+    query_scales = torch.log1p(torch.floor((positions + 1) / config.floor_scale)) * config.attn_scale + 1
+    return arguments, keywords | {"attend": partial(_attend, segments, in_chunks, query_scales)}
+
+
+def _attend(
+    segments: Segments,
+    in_chunks: Segments,
+    query_scales: Tensor,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rule: AttentionRule,
+) -> Tensor:
+    if module.config.attn_temperature_tuning and not module.use_rope:
+        query = (query * query_scales[:, None, None]).to(query.dtype)
+    if module.config.layer_types[module.layer_idx] == "chunked_attention":
+        return in_chunks(module, query, key, value, rule)
+    return segments(module, query, key, value, rule)
+
+
+def _shrink(config: Any) -> None:
+    config.floor_scale = 3
+
+
+LLAMA4 = Family(
+    ("llama4", "llama4_text"),
+    layer_types=("chunked_attention",),
+    prepare=_prepare,
+    shrink=_shrink,
+    native_lacks="chunked attention",
+)

@@ -1,0 +1,35 @@
+"""Which engines can serve a model."""
+
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+
+from verl_like.config import Config
+from verl_like.models.source import ModelSource
+from verl_like.planning.plan import ModelShape
+from verl_like.rollout.native.admission import why_not_native
+from verl_like.rollout.vllm.process import SETTINGS
+
+
+def with_engines(config: Config, source: ModelSource, shape: ModelShape) -> ModelShape:
+    """The shape, with what the planner needs to choose an engine."""
+    if config.rollout.name not in ("auto", "native", "hf"):
+        return shape
+    if shape.traits.stock_attention:
+        reason: str | None = "it runs only packed models"
+    else:
+        reason = why_not_native(source, check=config.trainer.check_models)
+    if reason is None:
+        return shape
+    in_vllm = config.rollout.name == "auto" and _in_vllm(source)
+    return replace(shape, traits=replace(shape.traits, why_not_native=reason, in_vllm=in_vllm))
+
+
+def _in_vllm(source: ModelSource) -> bool:
+    if not find_spec("vllm"):
+        return False
+    for name, value in SETTINGS.items():
+        os.environ.setdefault(name, value)
+    from vllm import ModelRegistry
+
+    return not set(ModelRegistry.get_supported_archs()).isdisjoint(source.config().architectures or ())

@@ -1,0 +1,30 @@
+"""The changes to a checkpoint's config that make vLLM build the model which the trainer holds."""
+
+from functools import partial
+from typing import Any
+
+from verl_like.models.families import family_of
+from verl_like.models.quantized import drop_quantization
+from verl_like.models.source import ModelSource
+
+
+def config_overrides(source: ModelSource, max_length: int) -> Any:
+    """vLLM's `hf_overrides`."""
+    return partial(_overridden, source, max_length)
+
+
+def _overridden(source: ModelSource, max_length: int, config: Any) -> Any:
+    if config.architectures == [""]:  # vLLM first asks, with an empty config, whether the model type changes
+        return config
+    source.apply_overrides(config)
+    drop_quantization(config)
+    text = config.get_text_config()
+    fields = family_of(config).published_fields(text)
+    if fields:
+        text.per_layer_config = None  # with it, transformers would refuse vLLM the sizes that differ by layer
+        text.update(fields)
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "dynamic" and max_length > text.max_position_embeddings:
+        rope["max_trained_positions"] = text.max_position_embeddings
+        text.max_position_embeddings = max_length
+    return config
