@@ -30,6 +30,7 @@ from verl_like.models.hub import downloaded
 from verl_like.models.lora import Lora, add_adapter
 from verl_like.models.quantized import drop_quantization, quantization_of
 from verl_like.models.rotary import fix_frequencies
+from verl_like.models.routers import route_in_float32
 from verl_like.models.shape import shape_of
 from verl_like.models.shrinking import shrunken
 from verl_like.models.unsupported import why_unpackable, why_untrainable
@@ -50,6 +51,7 @@ class ModelSource:
     chat_template: str | None = None  # in place of the tokenizer's
     lora: Lora | None = None
     freeze_vision: bool = False
+    float32_routers: bool = field(default=False, kw_only=True)
     shrunken: bool = False  # the same architecture at a tiny size, without encoders, for which there are no weights
     stock_attention: str | None = None  # transformers' own, for a model that is not to be packed
     longest: int = 0  # of the run's sequences; see models/rotary.py
@@ -65,6 +67,7 @@ class ModelSource:
             chat_template=getattr(config, "custom_chat_template", None),
             lora=Lora.of(config),
             freeze_vision=freeze_vision,
+            float32_routers=config.router_dtype is not None,
         )
 
     def as_planned(self, plan: ModelPlan) -> "ModelSource":
@@ -159,10 +162,15 @@ class ModelSource:
             raise InputError(f"{self.key}.path: cannot build a {config.model_type} model: {error}"[:400]) from None
         if self.stock_attention or why_unpackable(model):
             model.runs_stock = True
-            return model
-        model.set_attn_implementation({"text_config": IMPLEMENTATION} if is_wrapper(config) else IMPLEMENTATION)
-        family_of(config).prepare(model)
-        use_grouped_products(model)
+        else:
+            model.set_attn_implementation({"text_config": IMPLEMENTATION} if is_wrapper(config) else IMPLEMENTATION)
+            family_of(config).prepare(model)
+            use_grouped_products(model)
+        if self.float32_routers and not route_in_float32(model):
+            raise InputError(
+                f"{self.key}.router_dtype (Megatron's moe_router_dtype) cannot be set for {config.model_type}, whose "
+                "routers are of an unknown kind. Remove the key."
+            )
         return model
 
     def stock_skeleton(self, config: Any, dtype: torch.dtype = torch.float32, **options: Any) -> Any:

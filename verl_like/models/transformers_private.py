@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     PrefixChange,
+    Transpose,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -25,12 +26,21 @@ def checkpoint_names(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Itera
     """Rename and unfuse `weights`, one block at a time."""
     if getattr(model, "_weight_conversions", None) is None:
         conversions = get_model_conversion_mapping(model, add_legacy=False)
-        model._weight_conversions = [step for step in conversions if not isinstance(step, PrefixChange)]
+        model._weight_conversions = [_as_published(step) for step in conversions if not isinstance(step, PrefixChange)]
     if not model._weight_conversions:
         yield from weights
         return
     for _, block in itertools.groupby(weights, key=lambda named: _block_of(named[0])):
         yield from revert_weight_conversion(model, dict(block)).items()
+
+
+def _as_published(step: Any) -> Any:
+    """transformers leaves out a transposition of what has the model's shape, so also each one on the way back."""
+    step = copy.deepcopy(step)
+    for operation in getattr(step, "operations", ()):
+        if isinstance(operation, Transpose):
+            operation.check_dims = False
+    return step
 
 
 def _block_of(name: str) -> str:

@@ -132,7 +132,8 @@ class StockEngine:
         adjustments = Adjustments(column("min_p"), column("repetition_penalty"), seen)
         most_k = max(sampling.top_k for sampling in samplings)
         uses_top_p = any(sampling.top_p < 1 for sampling in samplings)
-        tokens, log_probs, *_ = self._sampler.adjusted(logits, rows, most_k, uses_top_p, adjustments)
+        cut = self._sampler.adjusted_cut(logits, rows, most_k, uses_top_p, adjustments)
+        tokens, log_probs = self._sampler.draw(cut, rows)
         for response, token, log_prob in zip(batch, tokens.tolist(), log_probs.tolist(), strict=True):
             if not response.ending:
                 self._record(response, token, log_prob)
