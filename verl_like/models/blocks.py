@@ -15,9 +15,11 @@ from verl_like.planning.plan import ModelPlan
 
 
 def blocks_of(model: Any) -> nn.ModuleList:
-    count = model.config.get_text_config().num_hidden_layers
+    """If no list has the config's number of layers, the one with the most parameters."""
+    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     lists = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
-    return next(modules for modules in lists if len(modules) == count)
+    largest = max(lists, key=lambda modules: sum(parameter.numel() for parameter in modules.parameters()))
+    return next((modules for modules in lists if len(modules) == count), largest)
 
 
 def arrange_blocks(model: Any, plan: ModelPlan) -> None:

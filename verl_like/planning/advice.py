@@ -47,6 +47,8 @@ def _needless_savings(role: str, chosen: ModelMemory, unconstrained: ModelMemory
 
 
 def _small_micro_batches(role: str, request: ModelRequest, longest: int) -> Iterator[str]:
+    if request.ceiling.stock_attention:  # no setting has made them small
+        return
     limits = request.ceiling.training
     efficient = EFFICIENT_TOKENS["cuda"]
     if limits.samples and limits.samples * longest < efficient * 2:

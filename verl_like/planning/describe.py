@@ -49,10 +49,10 @@ def _model(plan: ModelPlan) -> Iterator[str]:
     if plan.sequence_parallel > 1:
         yield f"Ulysses {plan.sequence_parallel}"
     if plan.trained:
-        yield f"micro-batches of {_limits(plan.training)}"
+        yield f"micro-batches of {_limits(plan, plan.training)}"
         yield f"{plan.recomputed_layers} layers recomputed"
         yield f"gradients reduced once per {'mini' if plan.keep_gathered else 'micro'}-batch"
-    yield f"forward passes of {_limits(plan.inference)}"
+    yield f"forward passes of {_limits(plan, plan.inference)}"
     if plan.offload_weights:
         yield "weights offloaded between phases"
     if plan.offload_optimizer:
@@ -79,7 +79,9 @@ def _engine(plan: EnginePlan, has_own_pool: bool) -> Iterator[str]:
         yield "resident during training"
 
 
-def _limits(limits: Limits) -> str:
+def _limits(plan: ModelPlan, limits: Limits) -> str:
+    if plan.stock_attention:
+        return "one sequence"
     if limits.samples:
         return f"{limits.tokens} tokens per device or {limits.samples} responses"
     return f"{limits.tokens} tokens per device"

@@ -106,7 +106,8 @@ class ModelMemory:
     def inference(self, tokens: int) -> float:
         """The peak of a pass without gradients over this many tokens."""
         state = 0 if self.plan.compute_from_host else self.weights + self._resident_optimizer
-        return state + self._gathered + self._head_chunk + 1.2 * tokens * self.layer_activations
+        unpacked = self.shape.traits.stock_bytes(tokens, self.shape.logits, self.shape.heads, layers=1)
+        return state + self._gathered + self._head_chunk + 1.2 * tokens * self.layer_activations + unpacked
 
     def _activations(self, tokens: int) -> float:
         plan = self.plan
@@ -114,6 +115,7 @@ class ModelMemory:
         working_layers = 2 if plan.recomputed_layers else 0.7  # what the backward pass of one block needs
         kept_layers = self.shape.layers - plan.recomputed_layers + working_layers
         total = tokens * (recomputed_inputs + kept_layers * self.layer_activations + 6 * self._hidden_state)
+        total += self.shape.traits.stock_bytes(tokens, self.shape.logits, self.shape.heads, kept_layers)
         if plan.keep_logits:
             total += tokens * self.shape.vocabulary * self._value_bytes
         return total

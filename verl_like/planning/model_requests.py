@@ -205,6 +205,8 @@ class ModelRequests:
         key = f"{role_key}.ulysses_sequence_parallel_size"
         ranks = self.hardware.ranks
         size = group_size(key, wanted, ranks, self.notes)
+        if shape.traits.stock_attention:  # planning/architecture.py takes Ulysses from such a model
+            return size
         heads = math.gcd(shape.heads, shape.delta.heads)
         if heads % size and self.config.actor_rollout_ref.fit_layout:
             lowered = max(n for n in range(1, size) if heads % n == 0 and ranks % n == 0)

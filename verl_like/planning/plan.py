@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from verl_like.planning.traits import Traits
+
 GIB = 2**30
 
 
@@ -49,6 +51,7 @@ class ModelShape:
     frozen_parameters: int = 0  # under LoRA, or of a frozen image encoder
     experts: ExpertShape = ExpertShape()
     delta: DeltaShape = DeltaShape()
+    traits: Traits = field(default_factory=Traits)
 
     @property
     def attention_layers(self) -> int:
@@ -115,6 +118,8 @@ class ModelPlan:
     compile: bool = False
     trained: bool = True
     expert_parallel: int = 1  # divides `shard_size`
+    stock_attention: str | None = None  # transformers' own, for a model that runs one sequence at a time
+    longest: int = 0  # of the run's sequences
     teacher_bytes: int = 0  # that an update holds of its teachers, on the device
     teacher_host_bytes: int = 0  # and on the host
 
@@ -133,6 +138,7 @@ class EnginePlan:
     graphs: bool = False
     quantization: str | None = None
     most_images: int = 0  # in one prompt
+    stock_attention: str | None = None  # as in the actor's plan
     responses_in_flight: int = 256  # that one engine's rows and cache hold, at half of their length limit on average
 
 

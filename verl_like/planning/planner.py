@@ -5,6 +5,7 @@ from dataclasses import replace
 from verl_like.config import Config
 from verl_like.errors import InputError
 from verl_like.planning.advice import costly_settings
+from verl_like.planning.architecture import fitted
 from verl_like.planning.engine_request import ROLLOUT, TENSOR_PARALLEL, EngineRequest, engine_request, own_pool
 from verl_like.planning.memory import EngineMemory, usable_bytes
 from verl_like.planning.model_requests import ModelRequests
@@ -66,7 +67,7 @@ def _plan_one_pool(
     search = Search(
         hardware,
         usable=usable_bytes(hardware, communicates=hardware.ranks > 1),
-        models=ModelRequests(config, hardware, notes).by_role(shapes),
+        models=fitted(ModelRequests(config, hardware, notes).by_role(shapes), longest, notes),
         engine=engine,
         engine_sleeps=config.rollout.free_cache_engine,
         longest=longest,
@@ -92,7 +93,7 @@ def _plan_two_pools(
     if config.rollout.free_cache_engine:
         notes.append(f"No effect: {ROLLOUT}.free_cache_engine (an engine on devices of its own never sleeps).")
 
-    models = ModelRequests(config, hardware, notes).by_role(shapes)
+    models = fitted(ModelRequests(config, hardware, notes).by_role(shapes), longest, notes)
     search = Search(hardware, usable, models, engine=None, engine_sleeps=None, longest=longest, judge=judge)
     best = search.best()
     notes.extend(costly_settings(config, search, best, generates=True))

@@ -16,6 +16,7 @@ from verl_like.models.heads import Readout
 from verl_like.models.packed_model import Head, PackedModel
 from verl_like.models.packing import Packed, pack
 from verl_like.models.source import ModelSource
+from verl_like.models.stock import runs_stock
 from verl_like.models.weights import load_weights
 from verl_like.parallel import fsdp
 from verl_like.parallel.offload import Offload, local
@@ -39,6 +40,7 @@ class ForwardPass(NamedTuple):
 class ShardedModel:
     def __init__(self, rank: Rank, source: ModelSource, plan: ModelPlan, make_head: Callable[[Any], Head]) -> None:
         self.rank = rank
+        source = source.as_planned(plan)
         self.source = source
         self.plan = plan
         _download(source, rank)
@@ -102,7 +104,8 @@ class ShardedModel:
     def split(self, batch: Batch, limits: Limits) -> Iterator[MicroBatch]:
         """Every rank gets equally many micro-batches, and at least one. Fillers make up the difference."""
         max_tokens = limits.tokens * self.plan.sequence_parallel
-        selections = micro_batches(batch, max_tokens, limits.samples, self.plan.key_cost)
+        max_samples = 1 if runs_stock(self.model) else limits.samples
+        selections = micro_batches(batch, max_tokens, max_samples, self.plan.key_cost)
         count = self.rank.largest(max(len(selections), 1))
         for index in range(count):
             is_last = index == count - 1
