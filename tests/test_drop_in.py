@@ -92,7 +92,7 @@ def test_the_shipped_bases_need_no_folder():
     ("text", "message"),
     [
         ("a: [", "mine.yaml cannot be read"),
-        ("defaults: [ppo_megatron_trainer]", "Megatron"),
+        ("defaults: [no_such_trainer]", "no_such_trainer"),
         ("data: {train_batch_sise: 1}", "The nearest one is data.train_batch_size"),
     ],
 )
@@ -147,7 +147,7 @@ def test_flash_rls_variable_is_followed_or_refused(monkeypatch):
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
-        (f"{A}.actor.megatron.tensor_model_parallel_size=2", "Megatron"),
+        (f"{A}.actor.megatron.use_dist_checkpointing=true", "Megatron"),
         ("algorithm.adv_estimator=gpro", "should be 'gae', 'grpo'.*FILE.py:FUNCTION"),
         ("algorithm.adv_estimator=gdpo", "needs algorithm.gdpo_reward_keys"),
         ("algorithm.rollout_correction.rollout_rs=token_k9", "rollout_rs has 'token_k9'"),
