@@ -42,6 +42,7 @@ def folder(tmp_path_factory):
 
 def output_of(folder, name, *arguments, run="quickstart"):
     environment = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "DATA": "gsm8k", "SFT_DIR": "sft", "RUN": run}
+    environment["TEACHER"] = str(tiny("llama"))
     done = subprocess.run(
         [ROOT / f"recipes/{name}.sh", *arguments],
         cwd=folder,

@@ -16,6 +16,7 @@ from verl_like.batch import Batch
 from verl_like.config.distillation import DistillationConfig, teacher_role
 from verl_like.config.roles import ActorConfig
 from verl_like.dispatch import Output, by_tokens, worker_method
+from verl_like.errors import RunError
 from verl_like.models.attention import to_device
 from verl_like.models.heads import LogitRule, language_head
 from verl_like.models.packed_model import Head
@@ -68,6 +69,8 @@ class StudentWorker(ActorWorker):
 
     @worker_method(by_tokens(all_columns=True))
     def update(self, mini_batch: Batch, lr: float, columns: Sequence[str] | None = None) -> Output:
+        if "teachers" not in mini_batch:
+            raise RunError("With distillation.enabled=true, a step of your own must call `roles.teaching.taught`.")
         if self._loss_config.reads_logits:
             mini_batch = self._ask_teachers(mini_batch)
         output = super().update(mini_batch, lr, columns)
