@@ -15,6 +15,7 @@ from verl_like.data.prompts import Prompt, Prompts
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import InputError, excerpt
 from verl_like.models.admission import admitted_shape
+from verl_like.models.rotary import scaling_threshold
 from verl_like.models.source import ModelSource
 from verl_like.models.vision import has_vision
 from verl_like.planning.plan import ModelShape
@@ -139,6 +140,13 @@ class Teachers:
                 continue
             with _naming_model_path(teacher.key):
                 check_length(teacher.source, longest_of[index], f"Shorten the prompts or responses of {teacher.key}")
+            threshold = scaling_threshold(teacher.source.config().get_text_config())
+            if threshold and longest <= threshold < longest_of[index]:
+                raise InputError(
+                    f"{teacher.key}.prompt_key: the teacher's sequences can exceed {threshold} tokens, where its rotary "
+                    "frequencies change, and the actor's cannot. Shorten the privileged prompts, or raise "
+                    "data.max_response_length."
+                )
 
 
 def _vocabulary_difference(student: Tokenizer, teacher: Tokenizer) -> str | None:

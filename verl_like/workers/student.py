@@ -22,6 +22,7 @@ from verl_like.models.heads import LogitRule, language_head
 from verl_like.models.packed_model import Head
 from verl_like.models.packing import Packed
 from verl_like.models.source import ModelSource
+from verl_like.models.stock import head_for
 from verl_like.models.teacher_kl import OutputLayer, Run, TeacherKl
 from verl_like.parallel.fsdp import gather
 from verl_like.parallel.rank import Rank
@@ -88,6 +89,7 @@ class StudentWorker(ActorWorker):
             samples = (mini_batch.samples["teachers"] == index).nonzero()[:, 0]
             if not self.rank.largest(len(samples)):
                 continue
+            assert self.share_size % teacher.share_size == 0
             self.rank.make_room(teacher)
             rows = mini_batch.token_indices(samples)
             _write_states(teacher.model, shown_to_teacher(mini_batch, samples), lesson.states, rows)
@@ -126,7 +128,7 @@ class StudentWorker(ActorWorker):
 @contextmanager
 def _other_head(model: ShardedModel, head: Head) -> Iterator[None]:
     own_head = model.root.head
-    model.root.head = head
+    model.root.head = head_for(model.model, head)
     try:
         yield
     finally:
