@@ -10,7 +10,7 @@ import torch
 from support.batches import FULL_LOSS, assert_equal, plain_update, random_batch, whole
 from support.delta_kernels import GROUPS, random_inputs, segments_of
 from support.engines import assert_log_probs_are_right, generate, make_requests, paused_after, resumed, tokens_of
-from support.hybrids import HYBRIDS, native_engine, tiny_qwen
+from support.hybrids import HYBRIDS, assert_vllm_follows_training, native_engine, tiny_qwen
 from support.marks import slow_except
 from support.workers import inside, start_actor
 from verl_like.models.admission import admit
@@ -139,6 +139,12 @@ def test_paused_responses_go_on_after_a_sleep_under_new_weights(rows):
     ended = generate(engine, rest)
     assert [len(r.drawn_ids) + len(tokens) for r, tokens in zip(rest, tokens_of(ended), strict=True)] == [8] * 12
     assert_log_probs_are_right(new, rest, ended)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_vllm_follows_training(pool, tmp_path, family):
+    assert_vllm_follows_training(pool(1, vllm=family), tmp_path, family)
 
 
 def test_the_triton_kernels_equal_their_plain_twins_when_interpreted():

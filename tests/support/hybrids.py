@@ -7,7 +7,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from support.models import EOS, SIZES, STOP, VOCABULARY, new_folder, vary_constants, write_tokenizer
-from support.vision import qwen
+from support.runs import column, toy_settings, train, write_rows
+from support.vision import pictured_rows, qwen
 from verl_like.models.families.qwen_hybrids import let_stock_layers_use_the_cpu
 from verl_like.models.plain import plain_model
 from verl_like.models.source import ModelSource
@@ -25,6 +26,7 @@ DELTA = {
     "linear_value_head_dim": 32,
     "mlp_only_layers": [],
 }
+PUBLISHED_WIDTHS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 SHARED_EXPERT = {"shared_expert_intermediate_size": 48}
 QWEN3_5 = DELTA | {
@@ -81,6 +83,23 @@ def native_engine(folder, device="cpu", round_steps=None, **plan):
     engine = NativeEngine(torch.device(device), source, EnginePlan(**plan), VOCABULARY, (EOS, STOP), None, round_steps)
     engine.load_weights(plain_model(folder).named_parameters())
     return engine
+
+
+def assert_vllm_follows_training(ranks, folder, family, changes=None):
+    """Two large steps, with images if the family sees them. vLLM's delta layers compute only in bfloat16."""
+    settings = {
+        "A.model.path": str(tiny_qwen(family, **PUBLISHED_WIDTHS)),
+        "A.actor.optim.lr": 1e-2,
+        "A.rollout": {"name": "vllm", "dtype": "bfloat16", "calculate_log_probs": True},
+        "data": {"max_prompt_length": 64, "max_response_length": 20},
+    }
+    if family != "qwen3_next":
+        settings["data.train_files"] = write_rows(folder / "rows.jsonl", pictured_rows(folder))
+    steps = train(ranks, toy_settings(folder, settings | (changes or {})))
+    gaps = column(steps, "training/rollout_log_probs_diff_mean")
+    print(f"{family}: vLLM's log-probs within {gaps} of the trainer's")
+    assert len(gaps) == 2
+    assert max(gaps) < 0.05
 
 
 def _text_model(family, text, folder):
