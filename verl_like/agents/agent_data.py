@@ -2,10 +2,10 @@
 
 import uuid
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from verl_like.agents.formats.base import FunctionCall
+from verl_like.agents.reply_images import ReplyImage
 from verl_like.images import EncodedImage
 
 
@@ -18,6 +18,7 @@ class AgentData:
     interaction_kwargs: dict[str, Any]
     prompt_ids: list[int]  # the prompt, and all tokens so far
     encoded_images: tuple[EncodedImage, ...] = ()
+    reply_images: list[ReplyImage] = field(default_factory=list)
     video_data: None = None
     request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     response_ids: list[int] = field(default_factory=list)  # of the last turn
@@ -31,7 +32,8 @@ class AgentData:
     metrics: dict[str, Any] = field(default_factory=dict)
     extra_fields: dict[str, Any] = field(default_factory=dict)  # they join `extra_info` for the reward function
 
-    @cached_property
+    @property
     def image_data(self) -> list[Any] | None:
-        """The row's images, as PIL's."""
-        return [image.open() for image in self.encoded_images] or None
+        """The row's images and those of the replies so far, as PIL's."""
+        images = [*self.encoded_images, *(image.encoded for image in self.reply_images)]
+        return [image.open() for image in images] or None

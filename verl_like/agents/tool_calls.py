@@ -9,8 +9,10 @@ from typing import Any
 
 from verl_like.agents.agent_data import AgentData
 from verl_like.agents.guard import BadCall
+from verl_like.agents.reply_images import ReplyImage
 from verl_like.agents.schemas import ToolResponse
 from verl_like.agents.tools import BaseTool, resolved
+from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import InputError
 
 CONTENT_TYPES = ("text", "image", "image_url", "video")
@@ -21,9 +23,10 @@ class ToolReply:
     tool: str  # empty if the call named none that exists
     text: str
     reward: float | None
+    images: tuple[ReplyImage, ...] = ()
 
 
-async def call_tool(tool: BaseTool, arguments: dict[str, Any], data: AgentData) -> ToolReply:
+async def call_tool(tool: BaseTool, arguments: dict[str, Any], data: AgentData, tokenizer: Tokenizer) -> ToolReply:
     assert tool.tool_schema is not None
     for name in tool.tool_schema.function.parameters.required:
         if name not in arguments:
@@ -40,7 +43,11 @@ async def call_tool(tool: BaseTool, arguments: dict[str, Any], data: AgentData) 
     if not isinstance(returned, tuple):
         returned = (returned,)
     has_reward = len(returned) > 1 and returned[1] is not None
-    return ToolReply(tool.name, _text_of(returned[0], tool.name), float(returned[1]) if has_reward else None)
+    response = _response_of(returned[0])
+    if response.video:
+        raise InputError(f"The tool {tool.name} replied with a video. Only text and images are supported.")
+    images = tuple(ReplyImage.of(image, tokenizer) for image in response.image or ())
+    return ToolReply(tool.name, response.text or "", float(returned[1]) if has_reward else None, images)
 
 
 async def _create(tool: BaseTool, create_kwargs: dict[str, Any]) -> Any:
@@ -61,19 +68,20 @@ def _takes(method: Callable[..., Any], keyword: str) -> bool:
     return keyword in parameters or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
-def _text_of(reply: Any, tool: str) -> str:
-    no_text = InputError(f"The tool {tool} replied with an image or a video. Only text is supported.")
+def _response_of(reply: Any) -> ToolResponse:
     if isinstance(reply, ToolResponse):
-        if reply.image or reply.video:
-            raise no_text
-        return reply.text or ""
+        return reply
     if isinstance(reply, list) and reply and all(map(_is_content_part, reply)):  # as in TRL
-        if any(part["type"] != "text" for part in reply):
-            raise no_text
-        return "".join(str(part["text"]) for part in reply)
+        return ToolResponse(
+            text="".join(str(part["text"]) for part in reply if "text" in part),
+            image=[part[part["type"]] for part in reply if part["type"] in ("image", "image_url")],
+            video=[part["video"] for part in reply if "video" in part],
+        )
     if isinstance(reply, dict | list):
-        return json.dumps(reply, ensure_ascii=False, default=str)
-    return str(reply)
+        return ToolResponse(text=json.dumps(reply, ensure_ascii=False, default=str))
+    if hasattr(reply, "getpixel"):  # a PIL image
+        return ToolResponse(image=[reply])
+    return ToolResponse(text=str(reply))
 
 
 def _is_content_part(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """The built-in loops. Sampled ids are kept as they are, and replies are appended with a mask of 0."""
 
 import asyncio
+import itertools
 import math
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ from verl_like.agents.agent_data import AgentData
 from verl_like.agents.episode import Call
 from verl_like.agents.formats.base import FunctionCall, WrittenCall
 from verl_like.agents.loops import AgentLoopBase, AgentLoopOutput, TokenOutput
+from verl_like.agents.reply_images import ReplyImage, grown
 from verl_like.agents.session import Session
 from verl_like.agents.simulated_user import SimulatedUser
 from verl_like.agents.tool_calls import ToolReply, call_tool
@@ -58,12 +60,13 @@ class ToolLoop(AgentLoopBase):
             if self._user:
                 await self._user.close()
         data = self._data
-        session.messages = data.messages[len(row["raw_prompt"]) :]
+        session.messages = [_without_images(message) for message in data.messages[len(row["raw_prompt"]) :]]
         return AgentLoopOutput(
             prompt_ids=prompt_ids,
             response_ids=data.prompt_ids[len(prompt_ids) :],
             response_mask=data.response_mask,
             response_logprobs=data.response_logprobs,
+            multi_modal_data={"image": self._images()},
             num_turns=1 + data.assistant_turns + data.user_turns,
             extra_fields=data.extra_fields | {"tool_rewards": data.tool_rewards, "turn_scores": data.turn_scores},
         )
@@ -78,26 +81,35 @@ class ToolLoop(AgentLoopBase):
             return False
         is_last = data.assistant_turns == self._config.max_assistant_turns
         is_last = is_last or data.user_turns == self._config.max_user_turns
+        images: list[ReplyImage] = []
         if calls:
             most = 0 if is_last and not self._config.run_last_calls else self._config.max_parallel_calls
             self.server_manager.calls += [Call("", "dropped")] * len(calls[most:])
-            replies = await self._tool_replies(calls[:most])
+            replies = await asyncio.gather(*(self._call(call.function) for call in calls[:most]))
+            data.tool_rewards += [reply.reward for reply in replies if reply.reward is not None]
+            messages = list(map(self._tool_message, calls, replies))
+            images = [image for reply in replies for image in reply.images]
         else:
-            replies = await self._user_replies()  # also to the last turn, which may earn a score
-        if is_last or not replies:
+            messages = await self._user_replies()  # also to the last turn, which may earn a score
+        if is_last or not messages:
             return False
-        return self._add_replies(replies)
+        return self._add_replies(messages, images)
 
     async def _generate(self, sampling_params: dict[str, Any]) -> TokenOutput:
         data = self._data
         limited = sampling_params | {"max_tokens": self._tokens_left()}
-        turn = await self.server_manager.generate(prompt_ids=data.prompt_ids, sampling_params=limited)
+        turn = await self.server_manager.generate(
+            prompt_ids=data.prompt_ids, sampling_params=limited, image_data=self._images()
+        )
         data.prompt_ids += turn.token_ids
         data.response_ids = turn.token_ids
         data.response_mask += [1] * len(turn.token_ids)
         data.response_logprobs += turn.log_probs or [math.nan] * len(turn.token_ids)
         data.assistant_turns += 1
         return turn
+
+    def _images(self) -> list[Any]:
+        return [*self._data.encoded_images, *self._data.reply_images]
 
     def _read_turn(self, turn: TokenOutput, prompt_ids: list[int]) -> list[WrittenCall]:
         """Add the turn to the messages, and return its calls."""
@@ -115,17 +127,15 @@ class ToolLoop(AgentLoopBase):
         ids = self._data.response_ids
         return bool(ids) and ids[-1] in self._toolbox.tokenizer.stop_ids
 
-    async def _tool_replies(self, calls: list[WrittenCall]) -> Messages:
-        replies = await asyncio.gather(*(self._call(call.function) for call in calls))
-        messages = []
-        for call, reply in zip(calls, replies, strict=True):
-            if reply.reward is not None:
-                self._data.tool_rewards.append(reply.reward)
-            message = {"role": "tool", "name": reply.tool, "content": self._shortened(reply.text)}
-            if call.function and call.function.id:
-                message["tool_call_id"] = call.function.id
-            messages.append(message)
-        return messages
+    def _tool_message(self, call: WrittenCall, reply: ToolReply) -> dict[str, Any]:
+        text = self._shortened(reply.text)
+        message: dict[str, Any] = {"role": "tool", "name": reply.tool, "content": text}
+        if reply.images:
+            images = [{"type": "image", "image": image.encoded.open()} for image in reply.images]
+            message["content"] = [*images, {"type": "text", "text": text}]
+        if call.function and call.function.id:
+            message["tool_call_id"] = call.function.id
+        return message
 
     async def _call(self, call: FunctionCall | None) -> ToolReply:
         if call is None:
@@ -134,7 +144,7 @@ class ToolLoop(AgentLoopBase):
         if call.name not in self._tools:
             self.server_manager.calls.append(Call("", "mistake"))
             return ToolReply("", f"Error: there is no tool {call.name!r}; there are {', '.join(self._tools)}", 0.0)
-        work = partial(call_tool, self._tools[call.name], call.arguments, self._data)
+        work = partial(call_tool, self._tools[call.name], call.arguments, self._data, self._toolbox.tokenizer)
         result = await self._toolbox.limits["tool", call.name].run(work)
         self.server_manager.calls.append(result.call)
         if result.error is not None:
@@ -153,29 +163,33 @@ class ToolLoop(AgentLoopBase):
         text = await self._user.reply() if self._user else None
         return [] if text is None else [{"role": "user", "content": text}]
 
-    def _add_replies(self, replies: Messages) -> bool:
-        """False if they would leave the model no token."""
+    def _add_replies(self, replies: Messages, images: list[ReplyImage]) -> bool:
+        """False if they would leave the model no token, or if their images would have no place of their own."""
         data = self._data
         tokenizer = self._toolbox.tokenizer
-        shown = [dict(reply) for reply in replies]
-        for reply in shown:
-            # As in verl, the template is not told the tools' names, unless it needs them.
-            if not tokenizer.replies_need_calls or not reply.get("name"):
-                reply.pop("name", None)
-        ids = tokenizer.after_turn(shown)
-        if not self._ends_with_stop_token():  # a stop string ended the turn, or one of `stop_token_ids`
-            terminator = self._toolbox.terminator_before(replies[0]["role"])
-            if data.response_ids[-1:] != terminator[-1:]:
-                ids = terminator + ids
+        if images and self._has_sampled(tokenizer.image_id):  # the model would take that token for a part of the image
+            return False
+        ids = grown(self._toolbox.ids_after(data.response_ids, replies), images, tokenizer.image_id)
         if len(ids) >= self._tokens_left():
             self.server_manager.finish_reason = "length"
             return False
         data.messages += replies
+        data.reply_images += images
         data.prompt_ids += ids
         data.response_mask += [0] * len(ids)
         data.response_logprobs += [math.nan] * len(ids)
         data.user_turns += 1
         return True
 
+    def _has_sampled(self, token: int) -> bool:
+        mask = self._data.response_mask
+        return token in itertools.compress(self._data.prompt_ids[-len(mask) :], mask)
+
     def _tokens_left(self) -> int:
         return self.server_manager.budget - len(self._data.response_mask)
+
+
+def _without_images(message: dict[str, Any]) -> dict[str, Any]:
+    """Rewards and dumps get the text of a reply."""
+    content = message["content"]
+    return message if isinstance(content, str) else message | {"content": content[-1]["text"]}
