@@ -1,6 +1,7 @@
 """The roles that hold an engine: beside the actor, or in a pool of their own."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
@@ -13,11 +14,13 @@ from verl_like.data.tokenizer import Tokenizer
 from verl_like.dispatch import worker_method
 from verl_like.models.source import ModelSource
 from verl_like.parallel.rank import Rank
+from verl_like.planning.architecture import STOCK_ENGINE
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.engine import Engine
 from verl_like.rollout.messages import Instruction, Report
 from verl_like.rollout.native import NativeEngine
 from verl_like.rollout.sharding_manager import ShardingManager
+from verl_like.rollout.stock_engine import StockEngine
 from verl_like.rollout.transfer import Channel, ChannelSpec, TransferFailed
 from verl_like.rollout.vllm.engine import VllmEngine
 from verl_like.workers.base import Worker
@@ -39,9 +42,12 @@ class EngineWorker(Worker):
         rank.make_room()
         self.share_size = plan.tensor_parallel
         rank.neighbours(self.share_size)
+        source = replace(source, longest=plan.max_length)
         self.engine: Engine
         if plan.name == "vllm":
             self.engine = VllmEngine(rank, source, plan, config, vocabulary, stop_ids)
+        elif plan.name == STOCK_ENGINE:
+            self.engine = StockEngine(rank.device, source, plan, vocabulary, stop_ids)
         else:
             self.engine = NativeEngine(rank.device, source, plan, vocabulary, stop_ids, config.cudagraph_capture_sizes)
         self._plan = plan
