@@ -8,7 +8,7 @@ from verl_like.config.roles import FsdpConfig, LearnerConfig, LogProbConfig, Mod
 from verl_like.errors import InputError
 from verl_like.planning.plan import Hardware, Limits, ModelPlan, ModelShape
 from verl_like.planning.settings import ROLES, compute_dtype, group_size, setting_or
-from verl_like.planning.teachers import teacher_roles, with_teachers
+from verl_like.planning.teachers import teacher_roles, teacher_sequence_parallel, with_teachers
 
 # Larger micro-batches are no faster.
 TRAINING_TOKENS = {"cuda": 32768, "cpu": 2048}
@@ -54,9 +54,7 @@ class ModelRequests:
         requests = {"actor": replace(actor, ceiling=ceiling)}
         for role in roles:
             if role != "actor":
-                size = self._sequence_parallel(
-                    f"For the {role}, {ROLES}.actor", ceiling.sequence_parallel, shapes[role]
-                )
+                size = teacher_sequence_parallel(ceiling, actor.shape, shapes[role])
                 inference = self._log_prob_limits(settings, size)
                 requests[role] = self._frozen("distillation", shapes[role], size, inference, settings.fsdp_config)
         return requests
