@@ -18,6 +18,7 @@ from support.kernels import (
     check_sliced_product,
     check_split_kv,
     check_tiled_attention,
+    check_training_block,
 )
 from support.models import FAMILIES, tiny, tiny_caller
 from support.quantized import assert_each_sync_equals_a_fresh_load
@@ -73,6 +74,12 @@ def test_the_fused_blocks_equal_transformers(family, dtype, tolerance):
     check_fused_blocks("cuda", family, dtype, tolerance)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+@pytest.mark.parametrize("family", FUSED_FAMILIES)
+def test_the_training_block_equals_transformers(family, dtype, tolerance):
+    check_training_block("cuda", family, dtype, tolerance)
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 1e-2)])
 def test_the_heads_kernels_equal_their_plain_twins(dtype, tolerance):
     check_head_kernels("cuda", dtype, tolerance)
@@ -104,7 +111,7 @@ def test_bfloat16_gradients_are_close_to_the_plain_ones(gpu, family):
     batch = whole(random_batch(longest=40).keep(["advantages", "ref_log_probs"]))
     folder = tiny(family, head_dim={"qwen2": 64, "qwen3": 128}.get(family, 32))  # two for our attention kernels
     outputs, _, gradients = plain_update(folder, batch)
-    plan = {"compile": family == "qwen2", "keep_gathered": True, "recomputed_layers": 1, "training": Limits(128)}
+    plan = {"compile": family != "llama", "keep_gathered": True, "recomputed_layers": 1, "training": Limits(128)}
     actor = start_actor(gpu, folder, dtype="bfloat16", keep_logits=family == "qwen2", **plan)
     assert (actor.backward(batch).tokens["log_probs"] - outputs["log_probs"]).abs().mean() < 0.02
     assert relative_error(actor.gradients()[0], gradients) < (0.15 if "moe" in family else 0.04)

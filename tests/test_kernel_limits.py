@@ -65,6 +65,20 @@ def attend_in_tiles():
         tiled_attention(query, query, query, *tables, 0.1)[0].sum().backward()
 
 
+def train_a_block(dtype):
+    from verl_like.models import llama_kernels
+
+    hidden = torch.zeros(5, 4096, dtype=dtype)
+    llama_kernels.add_and_norm(hidden, hidden, hidden[0], 1e-6)
+    llama_kernels.norm_gradients(hidden, hidden[0], 1e-6, hidden, hidden)
+    llama_kernels.gated(hidden, hidden)
+    llama_kernels.gate_gradients(hidden, hidden, hidden)
+    heads = hidden.view(5, 32, 128)
+    rotation = llama_kernels.Rotation(heads[:, 0], heads[:, 0], 1e-6)
+    llama_kernels.rotate(heads, heads[0, 0], rotation)
+    llama_kernels.rotation_gradients(heads, heads[0, 0], rotation, heads, heads)
+
+
 def test_attention_fits_a_t4(compiled_for):
     kernels = compiled_for("T4")
     attend(torch.float32, 128)
@@ -92,7 +106,8 @@ def test_every_kernel_compiles_and_fits(compiled_for, card):
     pointwise.rotated_heads(sliced, labels, rule)
     statistics = head_kernels.statistics(hidden, labels, LogitRule(4000, softcap=30.0), 1.0)
     head_kernels.raw_gradient(hidden, labels, statistics, torch.zeros(rows, 2), LogitRule(4000, softcap=30.0), 1.0)
+    train_a_block(dtype)
     if card == "H200":
         attend_in_tiles()
-    assert len(kernels) >= 11
+    assert len(kernels) >= 17
     assert max(kernel.metadata.shared for kernel in kernels) <= CARDS[card][2]

@@ -4,7 +4,7 @@ import torch
 
 from support.models import tiny
 from verl_like.models import heads
-from verl_like.models.attention import AttentionRule, Segments
+from verl_like.models.attention import IMPLEMENTATION, AttentionRule, Segments
 from verl_like.models.heads import LogitRule
 from verl_like.models.plain import plain_model
 from verl_like.rollout.native.fusion import fuse_projections
@@ -88,6 +88,34 @@ def check_fused_blocks(device, family, dtype=torch.float32, tolerance=1e-4):
     attend = Segments(torch.tensor([7]), torch.tensor([0]), torch.tensor([0]), torch.device(device))
     found = FusedBlocks(model, 16)(ids.to(device), torch.arange(7, device=device), attend)
     torch.testing.assert_close(found.float().cpu(), expected, atol=tolerance, rtol=0)
+
+
+def check_training_block(device, family, dtype=torch.float32, tolerance=1e-4):
+    """The output and every gradient, against transformers' own block in float32."""
+    from verl_like.models import llama_training
+
+    folder = tiny(family, **FUSED_FAMILIES[family])
+    model = plain_model(folder).to(device)
+    model.set_attn_implementation(IMPLEMENTATION)
+    block = model.model.layers[1]
+    torch.manual_seed(0)
+    for parameter in block.parameters():  # norms of 1 and biases of 0 would hide mistakes
+        if parameter.ndim == 1:
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    hidden, upstream = torch.randn(2, 1, 37, model.config.hidden_size, device=device)
+    positions = torch.arange(37, device=device)[None]
+    attend = Segments(*torch.tensor([[20, 17], [0, 0], [0, 20]]), torch.device(device))
+
+    def results(forward, dtype):
+        block.to(dtype)
+        states = hidden.to(dtype).detach().requires_grad_()
+        output = forward(block, states, position_embeddings=model.model.rotary_emb(states, positions), attend=attend)
+        return [output, *torch.autograd.grad(output, [states, *block.parameters()], upstream.to(dtype))]
+
+    expected = results(type(block).forward, torch.float32)
+    for ours, theirs in zip(results(llama_training.forward, dtype), expected, strict=True):
+        error = float(((ours.float() - theirs).norm() / theirs.norm()).detach())
+        assert error < tolerance, error
 
 
 def check_head_kernels(device, dtype=torch.float32, tolerance=1e-5):

@@ -7,7 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from verl_like.models.llama import has_llama_blocks
 from verl_like.parallel.torch_private import configure_compiler, mark_rows_dynamic
+
+
+def fast_forward(model: Any, block: Any) -> Callable[..., Any]:
+    """For training: a faster equal of `type(block).forward`."""
+    is_whole = all(parameter.requires_grad for parameter in block.parameters())  # and so without an adapter
+    if is_whole and has_llama_blocks(model):
+        return _llama_forward
+    return compile_block(type(block).forward)
+
+
+def _llama_forward(block: Any, hidden_states: Tensor, **keywords: Any) -> Tensor:
+    if not hidden_states.is_cuda:
+        return compile_block(type(block).forward)(block, hidden_states, **keywords)
+    from verl_like.models import llama_training
+
+    return llama_training.forward(block, hidden_states, **keywords)
 
 
 @cache

@@ -9,19 +9,11 @@ from torch import Tensor
 
 from verl_like.models.attention import AttentionRule
 from verl_like.models.families import head_layout
+from verl_like.models.llama import attention_rule, has_llama_blocks
 from verl_like.rollout.native.kernels.pointwise import HeadRule, add_and_norm, rotated_heads
 from verl_like.rollout.native.kernels.projection import project, project_gated
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-
-
-def has_llama_blocks(model: Any) -> bool:
-    """Code that comes with a checkpoint may differ under the same family name."""
-    config = model.config
-    if config.model_type not in FAMILIES or not type(model).__module__.startswith("transformers."):
-        return False
-    block = model.get_decoder().layers[0]
-    return config.hidden_act == "silu" and block.self_attn.o_proj.bias is None and block.mlp.down_proj.bias is None
+__all__ = ["FusedBlocks", "has_llama_blocks"]
 
 
 @dataclass(frozen=True)
@@ -78,7 +70,4 @@ class FusedBlocks:
             epsilon=self._config.rms_norm_eps,
             rotations=rotations,
         )
-        window = getattr(attention, "sliding_window", None)
-        if self._config.model_type == "mistral":
-            window = self._config.sliding_window
-        return _Block(module, rule, AttentionRule(attention.scaling, window, None))
+        return _Block(module, rule, attention_rule(attention))
