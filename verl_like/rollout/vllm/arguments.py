@@ -8,9 +8,11 @@ from verl_like.config.rollout import RolloutConfig
 from verl_like.errors import InputError
 from verl_like.models.source import ModelSource
 from verl_like.models.vision import has_vision
+from verl_like.models.wrappers import is_wrapper
 from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.buckets import batch_sizes
+from verl_like.rollout.vllm.overrides import config_overrides
 
 # The major versions on which vLLM's first choice is its own, prebuilt FlashAttention.
 FLASH_ATTENTION_CAPABILITIES = (8, 9, 12)
@@ -39,6 +41,8 @@ def llm_arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: Rol
         arguments["enable_return_routed_experts"] = True
     if config.keep_sampling_mask:
         arguments["max_logprobs"] = -1
+    elif is_wrapper(source.config()):
+        arguments["language_model_only"] = True
     if plan.quantization == "int8":
         from verl_like.rollout.vllm.int8 import NAME
 
@@ -85,7 +89,8 @@ def _common_arguments(source: ModelSource, plan: EnginePlan, config: RolloutConf
     return {
         "model": str(source.folder()),
         "trust_remote_code": source.trust_remote_code,
-        "hf_overrides": source.overrides,
+        "hf_overrides": config_overrides(source, plan.max_length),
+        "config_format": "hf",  # not Mistral's own, whose weights have other names
         "skip_tokenizer_init": True,
         "load_format": "dummy",
         "dtype": plan.dtype,

@@ -17,6 +17,7 @@ GPU_SETTINGS = {
 CPU_SETTINGS = {
     "TORCHDYNAMO_DISABLE": "1",  # vLLM would compile its sampler for half a minute
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_MLA_DISABLE": "1",  # it has no kernel for latent attention, which then runs as ordinary attention
 }
 
 
