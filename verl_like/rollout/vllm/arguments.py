@@ -37,12 +37,12 @@ def llm_arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: Rol
             "skip_mm_profiling": True,  # the planner has sized the cache
             "mm_processor_cache_gb": 0.25,  # enough for a group; the default lets host memory grow by 4 GiB
         }
+    elif is_wrapper(source.config()):
+        arguments["language_model_only"] = True
     if config.enable_rollout_routing_replay:
         arguments["enable_return_routed_experts"] = True
     if config.keep_sampling_mask:
         arguments["max_logprobs"] = -1
-    elif is_wrapper(source.config()):
-        arguments["language_model_only"] = True
     if plan.quantization == "int8":
         from verl_like.rollout.vllm.int8 import NAME
 
