@@ -44,6 +44,10 @@ class JobLoop(asyncio.SelectorEventLoop):
         job = _JOB.get(_Job(NO_JOB))
         return time.monotonic() - (self._busy_seconds - job.busy_seconds)
 
+    def excuse(self, seconds: float) -> None:
+        """Put the present job's clock back, for a wait that is not its own doing."""
+        _JOB.get().busy_seconds -= seconds
+
     def call_soon(self, callback: Any, *arguments: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
         """Each step of each task is scheduled through this."""
         return super().call_soon(self._step, callback, arguments, context=context)

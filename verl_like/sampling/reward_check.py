@@ -25,7 +25,7 @@ def check_reward(config: Config, tokenizer: Tokenizer, rewards: RewardPool, sets
     """`sets` are the rows that the function will score. Only a dry run calls the function."""
     for prompts in sets:
         _check_columns(rewards, prompts)
-    loops_may_score = config.rollout.agent.agent_loop_config_path and not config.reward.custom_reward_function.path
+    loops_may_score = config.rollout.agent.has_own_loops and not config.reward.custom_reward_function.path
     if config.trainer.dry_run and not loops_may_score:
         _call_once(config, tokenizer, rewards, sets[0][0])
 
@@ -75,7 +75,7 @@ def _call_once(config: Config, tokenizer: Tokenizer, rewards: RewardPool, prompt
 
 def _episodes_add_fields(config: Config) -> bool:
     """Users' loops and tool classes can add entries to `extra_info`, which only a real episode would show."""
-    return bool(config.rollout.agent.agent_loop_config_path or config.rollout.multi_turn.tool_config_path)
+    return bool(config.rollout.agent.has_own_loops or config.rollout.multi_turn.tool_config_path)
 
 
 def _made_up_completion(config: Config, tokenizer: Tokenizer, prompt: Prompt) -> Completion:

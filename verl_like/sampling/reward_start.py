@@ -46,7 +46,7 @@ def _uses_a_function(config: Config, row_sets: Sequence[Prompts]) -> bool:
     problem = next(filter(None, map(_why_no_scorer, row_sets)), None)
     if config.reward.reward_model.enable:
         return problem is None
-    if problem and not config.rollout.agent.agent_loop_config_path:  # such a loop may score its own episodes
+    if problem and not config.rollout.agent.has_own_loops:  # such a loop may score its own episodes
         raise problem
     return True
 

@@ -149,7 +149,7 @@ class PpoJob:
     def _longest_sequence(self) -> int:
         config = self.config
         longest_prompt = max(prompts.longest for prompts in self._row_sets)
-        if config.rollout.agent.agent_loop_config_path:  # users' loops may build longer prompts than the rows'
+        if config.rollout.agent.has_own_loops:  # users' loops may build longer prompts than the rows'
             longest_prompt = config.data.max_prompt_length
         longest = longest_prompt + config.data.max_response_length
         return min(longest, config.rollout.max_model_len or longest)
