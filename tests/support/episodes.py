@@ -53,12 +53,12 @@ class Stage:
                 owner = next(
                     i for i, p in enumerate(prompts) if np.array_equal(p.ids, request.prompt_ids[: len(p.ids)])
                 )
-                self.runner.answer([_completion(request, next(turns[owner]))], version=0)
+                self.runner.answer([completion_saying(request, next(turns[owner]))], version=0)
             for drawn in ended:
                 yield drawn.completion
 
 
-def _completion(request, said):
+def completion_saying(request, said):
     """Without the stop token if one of the request's stop strings ends the text."""
     ids = encoded(said) if isinstance(said, str) else said
     if not (isinstance(said, str) and said.endswith(request.sampling.stop)):

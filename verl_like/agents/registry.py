@@ -1,13 +1,15 @@
 """The agent loops of a run, and their toolbox. The driver builds them to check them, each engine to use them."""
 
+import contextlib
 import inspect
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.distributed import HashStore, Store
 
+from verl_like.agents.endpoint.images import with_data_urls
 from verl_like.agents.listing import building, entries
 from verl_like.agents.loops import REGISTERED, AgentLoopBase
 from verl_like.agents.tool_loop import SingleTurnLoop, ToolLoop
@@ -18,6 +20,9 @@ from verl_like.data.prompts import Prompt
 from verl_like.data.tokenizer import MARK, Tokenizer
 from verl_like.errors import InputError
 from verl_like.user_code import load_named
+
+if TYPE_CHECKING:
+    from verl_like.agents.endpoint.programs import Programs
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +43,36 @@ class Agents:
         self._settings = config.as_omegaconf()
         self._settings.actor_rollout_ref.rollout.prompt_length = config.data.max_prompt_length
         self._settings.actor_rollout_ref.rollout.response_length = config.data.max_response_length
+        self._program_names = tuple(config.rollout.agent.programs)
         self._default = config.rollout.agent.default_agent_loop or ""
         self._loops = {"single_turn_agent": _LoopSpec(SingleTurnLoop), "tool_agent": _LoopSpec(ToolLoop)}
         path = config.rollout.agent.agent_loop_config_path
         for place, entry in entries(path, f"{KEY}.agent_loop_config_path", None, "_target_"):
             with building(place):
                 self._add_loop(entry, place)
+        self._programs = self._add_programs(config) if self._program_names else None
+
+    @property
+    def in_a_call(self) -> bool:
+        """Of a tool, or of a user's agent. Calls have deadlines, so waiting for one is no stall."""
+        return self.toolbox.in_a_call or bool(self._programs and self._programs.running)
+
+    def start(self) -> None:
+        """Before the first episode. It starts the processes of users' agents, which `close` ends."""
+        if self._programs:
+            self._programs.start()
+
+    def close(self) -> None:
+        if self._programs:
+            self._programs.close()
+
+    def _add_programs(self, config: Config) -> "Programs":
+        from verl_like.agents.endpoint.programs import ProgramLoop, Programs  # only these runs need an HTTP server
+
+        programs = Programs(config)
+        for name in self._program_names:
+            self._loops[name] = _LoopSpec(ProgramLoop, {"programs": programs})
+        return programs
 
     def _add_loop(self, entry: dict[str, Any], place: str) -> None:
         loop_class = load_named(entry.pop("_target_"), place)
@@ -64,6 +93,8 @@ class Agents:
         """What can be known before any row is read."""
         if self._default not in self._loops:
             raise InputError(f"{KEY}.default_agent_loop={self._default} is none of {', '.join(self._loops)}.")
+        with contextlib.closing(self):
+            self.start()
         # `after_turn` raises if the template cannot show such a reply.
         if self.toolbox.interactions:
             self._tokenizer.after_turn([{"role": "user", "content": MARK}])
@@ -72,8 +103,8 @@ class Agents:
         self._tokenizer.after_turn([{"role": "tool", "content": MARK}])
         if not self._tokenizer.shows_tools(self.toolbox.schemas({})):
             log.warning("The chat template ignores tools, so only the prompts themselves can describe them.")
-        if self._default == "single_turn_agent":
-            log.warning("Tools run only for rows whose agent_name is tool_agent: %s.default_agent_loop is set.", KEY)
+        if self._default in ("single_turn_agent", *self._program_names):
+            log.warning("Tools run only for rows whose agent_name is tool_agent. The default is %s.", self._default)
 
     def name_for(self, record: Record) -> str:
         name = record.columns.get("agent_name") or self._default
@@ -83,7 +114,10 @@ class Agents:
 
     def tools_for(self, record: Record, is_chat: bool) -> list[dict[str, Any]]:
         """The schemas that a row's prompt shows. A row that its loop could not run is refused."""
-        if self.name_for(record) != "tool_agent":
+        name = self.name_for(record)
+        if name in self._program_names and self._tokenizer.processor and not is_chat:
+            raise record.error("an agent of a vision model needs a list of messages. Set data.plain_prompts=user.")
+        if name != "tool_agent":
             return []
         if not is_chat:
             raise record.error("tool_agent needs a list of messages. For strings, set data.plain_prompts=user.")
@@ -105,6 +139,12 @@ class Agents:
             raise record.error(
                 f"extra_info.tool_selection must list some of the tools {', '.join(names)}, not {selection!r:.100}."
             )
+
+    def as_given_to_its_loop(self, prompt: Prompt) -> Prompt:
+        """An agent may leave the row's images out of a call, or add others before them. So it sends them itself."""
+        if prompt.images and self.name_for(prompt.record) in self._program_names:
+            return replace(prompt, content=with_data_urls(prompt), images=None)
+        return prompt
 
     def row_of(self, prompt: Prompt) -> dict[str, Any]:
         """What a loop's `run` gets."""

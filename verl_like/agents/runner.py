@@ -43,6 +43,7 @@ class Turn:
 
 class EpisodeRunner:
     def __init__(self, agents: Agents, max_length: int) -> None:
+        agents.start()
         self._agents = agents
         self._max_length = max_length
         self._loop = JobLoop()  # it outlives a `sys.exit` in users' code
@@ -60,7 +61,7 @@ class EpisodeRunner:
     @property
     def in_a_call(self) -> bool:
         """Calls have deadlines, so waiting for one is no stall."""
-        return self._agents.toolbox.in_a_call
+        return self._agents.in_a_call
 
     def start(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
@@ -108,6 +109,7 @@ class EpisodeRunner:
 
     def close(self) -> None:
         self.cancel(list(self._episodes))
+        self._agents.close()
 
     def _start(self, task: Task) -> None:
         session = Session(self._agents.toolbox, task, self._max_length, self._complete)

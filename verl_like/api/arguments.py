@@ -15,11 +15,12 @@ from verl_like.user_code import GIVEN_PREFIX, GivenCode
 # A setting in one of these groups may be given by its last part alone. The first group that has the name takes it.
 SHORT_NAMES_FROM = expand(
     "{data,trainer,algorithm,A.rollout,A.actor,A.actor.optim,A.actor.policy_loss,A.model,A.rollout.multi_turn,"
-    "reward.custom_reward_function,reward}"
+    "reward.custom_reward_function,reward,A.rollout.agent}"
 )
 TOO_VAGUE = ("name", "path", "enable", "format", "weights")
 MAY_BE_FUNCTIONS = expand("{algorithm.adv_estimator,A.actor.policy_loss.loss_mode}")
 REWARD = "reward.custom_reward_function"
+AGENT = "actor_rollout_ref.rollout.agent"
 MULTI_TURN = "actor_rollout_ref.rollout.multi_turn"
 
 
@@ -79,6 +80,13 @@ class Arguments:
             marked = {name: given_code.as_tool(function, name) for name, function in functions.items()}
             self._add_code(f"{MULTI_TURN}.function_tool_path", given_code.pack(marked, "tools", for_other_nodes=True))
 
+    def add_agent(self, agent: Any, environment: Any) -> None:
+        if isinstance(agent, Mapping):  # the group of settings of that name
+            self.add_settings({AGENT: agent})
+        else:
+            self._add_program(f"{AGENT}.function", "agent", agent)
+        self._add_program(f"{AGENT}.environment", "environment", environment)
+
     def add_settings(self, settings: Mapping[str, Any]) -> None:
         for name, given in settings.items():
             for key, value in flatten(dict.fromkeys(self._keys_for(name), given)):
@@ -106,6 +114,15 @@ class Arguments:
         if name == "seed":  # of the data's order, and of sampling
             return [key for key in keys if not self._dialect.rule_for(key)]
         return keys[:1] or [name]
+
+    def _add_program(self, key: str, argument: str, program: Any) -> None:
+        if isinstance(program, str):
+            self.settings[key] = program
+        elif callable(program):
+            code = given_code.pack({argument: program}, f"{argument}:{argument}", for_other_nodes=True)
+            self._add_code(key, code)
+        elif program is not None:
+            raise InputError(f'{argument} must be a function, a class or "FILE.py:NAME", not {type(program).__name__}.')
 
     def _add_function(self, key: str, function: Any) -> None:
         argument = key.rpartition(".")[2]

@@ -32,6 +32,8 @@ def evaluate(
     solved_from: float = 1.0,
     reward_weights: Sequence[float] | None = None,
     tools: Any = None,
+    agent: Any = None,
+    environment: Any = None,
     keep_workers: bool = True,
     **settings: Any,
 ) -> Evaluation:
@@ -47,6 +49,7 @@ def evaluate(
     arguments.add_data("data.val_files", "val_data", val_data)
     arguments.add_reward(reward, reward_weights)
     arguments.add_tools(tools)
+    arguments.add_agent(agent, environment)
     arguments.add_settings(settings)
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"model must be a folder, a hub id or a dump, not {type(model).__name__}.")

@@ -54,6 +54,8 @@ def train(
     val_data: Any = None,
     reward_weights: Sequence[float] | None = None,
     tools: Any = None,
+    agent: Any = None,
+    environment: Any = None,
     output_dir: PathLike | None = None,
     callback: Callback | None = None,
     keep_workers: bool = True,
@@ -69,6 +71,8 @@ def train(
         val_data: Like `train_data`. It is validated before the first step and after the last.
         reward_weights: One for each reward function.
         tools: Functions that the model may call, each with type hints and a docstring. Or the name of a file of tools.
+        agent: `run(client, row)`, which calls the policy through an OpenAI client and returns the episode's reward.
+        environment: A class with `reset(row)` and `step(action)`. It, like `agent`, may also be `"FILE.py:NAME"`.
         output_dir: The run's folder. A run that is already in it is resumed. By default each call gets a new one.
         callback: Called with each step's number and metrics. If it returns True, the run saves and stops.
         keep_workers: Leave the workers idle for the next call, which then starts in seconds. `shutdown` ends them.
@@ -81,6 +85,7 @@ def train(
     arguments = _common_arguments(REINFORCEMENT, model, train_data, val_data, output_dir)
     arguments.add_reward(reward, reward_weights)
     arguments.add_tools(tools)
+    arguments.add_agent(agent, environment)
     arguments.add_settings(settings)
     defaults: dict[str, Any] = {
         "trainer.save_freq": LAST_STEP_ONLY,

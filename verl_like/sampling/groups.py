@@ -88,6 +88,7 @@ class GroupMaker:
         prompt = _with_loaded_images(prompt)
         task_fields: dict[str, Any] = {}
         if self._agents:
+            prompt = self._agents.as_given_to_its_loop(prompt)
             task_fields = {"agent": self._agents.name_for(prompt.record), "row": self._agents.row_of(prompt)}
 
         responses = []
