@@ -8,7 +8,12 @@ from verl_like.config.trainer import TrainerConfig
 from verl_like.errors import RunError
 from verl_like.sampling.samples import Sample
 
-FAILURES = {"timeout": "timed out", "error": "failed", "invalid": "got no finite score"}
+FAILURES = {
+    "timeout": "timed out",
+    "error": "failed",
+    "invalid": "got no finite score",
+    "outage": "got no usable answer from a judge or a sandbox",
+}
 
 
 class IdleSteps:
