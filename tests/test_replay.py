@@ -149,14 +149,14 @@ def test_measuring_changes_no_route(pool):
 
 @pytest.mark.parametrize("sequence_parallel", [1, 2])
 def test_r2_records_the_routes_of_the_old_policy(pool, sequence_parallel):
-    folder = tiny(MOE, num_hidden_layers=3, mlp_only_layers=(1,))
+    folder = tiny(MOE, num_hidden_layers=4, decoder_sparse_step=2)
     batch = random_batch()
     actor = start_actor(pool(2), folder, replaying("R2"), sequence_parallel=sequence_parallel, inference=Limits(20))
     recorded = actor.log_probs(batch).extras[ROUTES]
     model = plain_model(folder)
     for group, response, routes in zip(batch.groups, batch.split(batch.response_ids), recorded, strict=True):
         expected = replay.plain_routes(model, torch.cat([batch.prompts()[group], response[:-1]]))
-        np.testing.assert_array_equal(np.sort(routes[:, [0, 2]]), expected)
+        np.testing.assert_array_equal(np.sort(routes[:, [1, 3]]), expected)
 
 
 @pytest.mark.parametrize("seed", slow_except(range(8), 0, 1))
@@ -240,11 +240,10 @@ def test_with_replay_no_route_differs_from_those_of_a_rounding_engine(pool, tmp_
     rounding = {"A.rollout.dtype": "bfloat16", "A.rollout.n": 8}
     measured = run(pool(2), tmp_path / "a", rounding | {"A.rollout.enable_rollout_routing_replay": True})[1]
     replayed = run(pool(2), tmp_path / "b", rounding | {MODE: "R3"})[1]
-    print(measured, replayed)
     assert measured["actor/routes/differ_as_used"] > 0
     assert replayed["actor/routes/differ_unaided"] > 0
     assert replayed["actor/routes/differ_as_used"] == 0
-    assert replayed["training/rollout_probs_diff_max"] < measured["training/rollout_probs_diff_max"]
+    assert replayed["training/rollout_log_probs_diff_mean"] < measured["training/rollout_log_probs_diff_mean"]
 
 
 def test_under_r2_later_updates_keep_the_routes_of_the_old_policy(pool, tmp_path):

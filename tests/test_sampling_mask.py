@@ -13,12 +13,14 @@ from support.models import tiny
 from support.runs import column, toy_settings, train
 from support.workers import start_actor
 from verl_like.config import load_config
+from verl_like.config.load import load_part
 from verl_like.errors import InputError
 from verl_like.extras import kept_ids_of
 from verl_like.models.heads import LogitRule
 from verl_like.planning.plan import Limits
 from verl_like.rollout.engine import Sampling
 from verl_like.rollout.native.sampler import Sampler
+from verl_like.trainer.replay_check import check_engine_reports
 
 CUTS = [Sampling(0.7, top_k=5), Sampling(0.2, top_k=1000, top_p=0.8), Sampling(0.5, top_k=40, min_p=0.3)]
 
@@ -62,6 +64,7 @@ def test_ids_that_tie_with_the_last_of_top_k_are_reported():
 
 def test_engine_trainer_and_reference_describe_one_distribution(pool, tmp_path):
     changes = {
+        "A.model.path": str(tiny("llama")),
         "A.rollout": {"keep_sampling_mask": True, "top_p": 0.5, "temperature": 0.6, "calculate_log_probs": True},
         "A.actor.use_kl_loss": True,
         "algorithm.rollout_correction.rollout_is": "token",
@@ -87,3 +90,11 @@ def test_top_k_bounds_the_kept_ids(messages):
 def test_the_mask_says_where_it_has_no_effect(messages):
     assert Sampling.of(rollout_of()).kept_width == 0
     assert "No effect: actor_rollout_ref.rollout.keep_sampling_mask" in messages.text
+
+
+def test_an_engine_that_cannot_report_is_refused():
+    config = load_part({"actor_rollout_ref.rollout.keep_sampling_mask": True})
+    with pytest.raises(InputError, match="SGLang does not report"):
+        check_engine_reports(config, "sglang")
+    with pytest.raises(InputError, match="the transformers engine does not report"):
+        check_engine_reports(load_part({"actor_rollout_ref.actor.router_replay.mode": "R3"}), "transformers")

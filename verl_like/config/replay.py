@@ -32,11 +32,6 @@ def _problems(config: Config) -> Iterator[str]:
         yield f"{MODE}=R2 records the pass that algorithm.rollout_correction.bypass_mode=true leaves out. Use R3."
     if rollout.keep_sampling_mask and rollout.top_k > MOST_KEPT:
         yield f"{MASK} sends the kept ids with each token, so top_k can be at most {MOST_KEPT}, not {rollout.top_k}."
-    if rollout.name == "sglang":
-        if rollout.enable_rollout_routing_replay:
-            yield f"{MODE}={mode} needs the engine's routes, which are not read from SGLang. Use R2, or another engine."
-        if rollout.keep_sampling_mask:
-            yield f"{MASK} needs the ids that the engine kept, which SGLang does not report. Use another engine."
 
 
 def _warnings(config: Config) -> Iterator[str]:
