@@ -28,7 +28,8 @@ def with_agent(folder, changes=None, rows=None):
     folder.mkdir(exist_ok=True)
     rows = [row | {"log": str(folder / "sampled.jsonl")} for row in rows or toy_rows(8)]
     settings = {
-        "A.rollout.agent": {"function": f"{FILE}:summarising", "processes": 1},
+        "A.rollout.agent.function": f"{FILE}:summarising",
+        "A.rollout.agent.processes": 1,
         "A.rollout.calculate_log_probs": True,
         "data.train_files": write_rows(folder / "rows.jsonl", rows),
         "data.max_response_length": 32,
@@ -105,7 +106,7 @@ def test_features_combine_with_an_agent(pool, tmp_path, feature):
 @pytest.mark.slow
 def test_a_run_whose_agent_always_raises_shows_why_and_fails(pool, tmp_path):
     rows = [row | {"extra_info": {"do": "raise"}} for row in toy_rows(8)]
-    changes = {"A.rollout.agent": {"function": f"{FILE}:as_the_row_says"}, "trainer.total_training_steps": 1}
+    changes = {"A.rollout.agent.function": f"{FILE}:as_the_row_says", "trainer.total_training_steps": 1}
     with pytest.raises(RunError, match=r"(?s)nothing to train on.*agent failed.*no such page"):
         train(pool(1), with_agent(tmp_path, changes, rows))
 

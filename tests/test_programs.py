@@ -150,6 +150,18 @@ def test_an_environment_rewards_each_turn_and_may_replace_the_history(new_bench,
     assert "could not convert string to float" in broken.broken_by.detail
 
 
+def test_a_loop_may_return_sequences_that_it_drew_in_any_order(new_bench, tmp_path):
+    (tmp_path / "loops.yaml").write_text("- name: own\n  _target_: support.agents.Interleaved\n")
+    bench = new_bench(agent_loop_config_path=str(tmp_path / "loops.yaml"), default_agent_loop="own")
+    (drawn,) = bench.play({"scores": [None, 0.5]}, script="abc")
+    episode = drawn.completion
+    assert [text_of(sequence) for sequence in (*episode.earlier, episode)] == ["a</s>c</s>", "b</s>"]
+    assert drawn.versions == (VersionSpan(0, 2), VersionSpan(2, 2), VersionSpan(1, 2))
+    assert episode.reward == 0.5
+    with pytest.raises(InputError, match="An episode has one score"):
+        bench.play({"scores": [1.0, 0.5]})
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

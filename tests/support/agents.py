@@ -144,6 +144,24 @@ class Twice(AgentLoopBase):
         )
 
 
+class Interleaved(AgentLoopBase):
+    """Between two turns of its first sequence, it draws a second. The row gives the score of each."""
+
+    async def run(self, sampling_params, **row):
+        async def extended(ids):
+            return ids + await self.server_manager.generate("id", prompt_ids=ids, sampling_params=sampling_params)
+
+        first = await extended([1, 10])
+        second = await extended([1, 11])
+        first = await extended(first)
+        return [
+            AgentLoopOutput(
+                prompt_ids=ids[:2], response_ids=ids[2:], response_mask=[1] * len(ids[2:]), reward_score=score
+            )
+            for ids, score in zip((first, second), row["extra_info"]["scores"], strict=True)
+        ]
+
+
 def gsm8k_rows(rows):
     given = {"tools_kwargs": {"calc_gsm8k_reward": {"create_kwargs": {"ground_truth": "3"}}}}
     user = {"interaction_kwargs": {"name": "gsm8k", "ground_truth": "3"}}

@@ -89,7 +89,7 @@ class Programs:
                 session.notes.append(OWN_REWARD.format(session.task.agent))
             for exchange, reward in zip(recording.exchanges, outcome.extras.get("turn_rewards", ()), strict=False):
                 exchange.reward = reward
-        elif outcome.failure and recording.ran_out and recording.exchanges:
+        elif outcome.failure in ("error", "timeout") and recording.ran_out and recording.exchanges:
             # Leaving such episodes out would never teach the model to end in time.
             session.reward = self._config.out_of_budget_score
             session.calls.append(call("mistake"))
