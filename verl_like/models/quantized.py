@@ -1,4 +1,4 @@
-"""Checkpoints that are published in MXFP4 or FP8. They are widened as they load, and trained and exported as that."""
+"""Checkpoints that are published in MXFP4 or FP8. They load as bfloat16, and are exported unquantized."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -74,4 +74,4 @@ class _Fp8:
             scales = scales.repeat_interleave(self.block_size[1], -1)[..., :width]
         elif scales.numel() > 1:  # one for each row, or for each expert
             scales = scales[rows]
-        return self.values[rows].float() * scales
+        return (self.values[rows].float() * scales).bfloat16()

@@ -6,12 +6,15 @@ In memory, transformers renames some weights and fuses experts; files and vLLM k
 import copy
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
     PrefixChange,
     Transpose,
     WeightConverter,
@@ -72,11 +75,46 @@ def converted(model: Any, stored: dict[str, Any], wanted: Collection[str]) -> It
             yield key, stored[key]
     for name, parts in parts_by_name.items():
         converter = next(step for step in converters if parts[0].pattern in step.source_patterns)
-        converter = copy.deepcopy(converter)  # it collects the tensors that it is given
-        for part in parts:
-            converter.add_tensor(name, part.key, part.pattern, stored[part.key][...])
-        for target, tensor in converter.convert(name, model=model, config=model.config).items():
-            yield target, tensor[0] if isinstance(tensor, list) else tensor
+        convert = partial(_convert, model, stored, converter, name)
+        if _only_stacks_experts(converter):
+            yield name, _StackedExperts(parts, convert)
+        else:
+            yield from convert(parts).items()
+
+
+def _convert(model: Any, stored: dict[str, Any], converter: Any, name: str, parts: list[_Part]) -> dict[str, Tensor]:
+    converter = copy.deepcopy(converter)  # it collects the tensors that it is given
+    for part in parts:
+        converter.add_tensor(name, part.key, part.pattern, stored[part.key][...])
+    results = converter.convert(name, model=model, config=model.config)
+    return {target: tensor[0] if isinstance(tensor, list) else tensor for target, tensor in results.items()}
+
+
+def _only_stacks_experts(converter: Any) -> bool:
+    """Whether row `i` of the result depends on expert `i`'s stored tensors alone."""
+    first, *others = converter.operations
+    stacks = type(first) is MergeModulelist and first.dim == 0 and len(converter.target_patterns) == 1
+    return stacks and all(type(step) is Concatenate and step.dim > 0 for step in others)
+
+
+class _StackedExperts:
+    """Like a slice of a safetensors file, it reads only the experts that it is sliced by."""
+
+    def __init__(self, parts: list[_Part], convert: Callable[[list[_Part]], dict[str, Tensor]]) -> None:
+        patterns = dict.fromkeys(part.pattern for part in parts)
+        by_pattern = [[part for part in parts if part.pattern == pattern] for pattern in patterns]
+        self._experts = list(zip(*by_pattern, strict=False))  # one that lacks a tensor shows in the shape
+        self._convert = convert
+
+    def get_shape(self) -> list[int]:
+        return [len(self._experts), *self[:1].shape[1:]]
+
+    def __getitem__(self, rows: Any) -> Tensor:
+        experts = self._experts if rows is ... else self._experts[rows]
+        if not experts:
+            return self[:1][:0]
+        (stacked,) = self._convert([part for expert in experts for part in expert]).values()
+        return stacked
 
 
 def choose_experts_function(experts: Any, name: str) -> None:

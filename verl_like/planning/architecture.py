@@ -60,11 +60,6 @@ def forced_engine(config: Config, hardware: Hardware, shape: ModelShape, notes: 
     if not without_vllm:
         notes.append(f"Engine: vllm, because {reason}.")
         return "vllm"
-    if config.rollout.enable_rollout_routing_replay or config.rollout.keep_sampling_mask:
-        raise InputError(
-            f"{ROLES}.rollout.enable_rollout_routing_replay and keep_sampling_mask need vLLM for this model, but "
-            f"{without_vllm}."
-        )
     notes.append(
         f"Engine: {STOCK_ENGINE}, because {without_vllm}, and {reason}. It generates for about one prompt at a time, "
         "which is many times slower than the other engines."

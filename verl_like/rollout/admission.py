@@ -5,6 +5,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from verl_like.config import Config
+from verl_like.errors import InputError
 from verl_like.models.source import ModelSource
 from verl_like.planning.plan import ModelShape
 from verl_like.rollout.native.admission import why_not_native
@@ -13,6 +14,8 @@ from verl_like.rollout.vllm.process import SETTINGS
 
 def with_engines(config: Config, source: ModelSource, shape: ModelShape) -> ModelShape:
     """The shape, with what the planner needs to choose an engine."""
+    if config.rollout.quantization and source.config().model_type == "gpt_oss":
+        raise InputError("actor_rollout_ref.rollout.quantization: vLLM cannot take new weights of gpt-oss in 8 bits.")
     if config.rollout.name not in ("auto", "native", "hf"):
         return shape
     if shape.traits.stock_attention:

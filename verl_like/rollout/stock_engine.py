@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from verl_like.extras import kept_ids_of
 from verl_like.models.heads import LogitRule
 from verl_like.models.source import ModelSource
 from verl_like.models.weights import Weights, fill, with_memory
@@ -31,6 +32,7 @@ class _Response:
     limit: int
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
+    kept_ids: list[np.ndarray] = field(default_factory=list)
     ending: FinishReason | None = None
 
     @property
@@ -42,7 +44,9 @@ class _Response:
 
     def completion(self) -> Completion:
         log_probs = np.array(self.log_probs, np.float32) if self.request.log_probs else None
-        return Completion(self.request.id, np.array(self.token_ids, np.int32), log_probs, self.ending or "abort")
+        token_ids = np.array(self.token_ids, np.int32)
+        kept_ids = np.concatenate(self.kept_ids) if self.kept_ids else None
+        return Completion(self.request.id, token_ids, log_probs, self.ending or "abort", kept_ids=kept_ids)
 
 
 class StockEngine:
@@ -134,9 +138,13 @@ class StockEngine:
         uses_top_p = any(sampling.top_p < 1 for sampling in samplings)
         cut = self._sampler.adjusted_cut(logits, rows, most_k, uses_top_p, adjustments)
         tokens, log_probs = self._sampler.draw(cut, rows)
-        for response, token, log_prob in zip(batch, tokens.tolist(), log_probs.tolist(), strict=True):
-            if not response.ending:
-                self._record(response, token, log_prob)
+        kept = self._sampler.kept(cut, max(sampling.kept_width for sampling in samplings)).cpu().numpy()
+        for response, token, log_prob, ids_kept in zip(batch, tokens.tolist(), log_probs.tolist(), kept, strict=True):
+            if response.ending:
+                continue
+            self._record(response, token, log_prob)
+            if response.request.sampling.kept_width:
+                response.kept_ids.append(kept_ids_of(np.array([token]), ids_kept[None]))
         return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None].long(), 0.0)
 
     def _record(self, response: _Response, token: int, log_prob: float) -> None:

@@ -11,6 +11,7 @@ from verl_like.models.vision import has_vision
 from verl_like.models.weights import Weights, published_weights, stored_buffers
 from verl_like.models.wrappers import encoder_names
 from verl_like.planning.plan import EnginePlan
+from verl_like.rollout.vllm import gpt_oss
 
 
 class VllmModel:
@@ -34,7 +35,9 @@ class VllmModel:
         # Experts and 8-bit weights are laid out anew after loading, which only vLLM's slower reloading does again.
         parameters = self._skeleton.get_decoder().named_parameters()
         has_experts = any(parameter.ndim == 3 and "conv" not in name for name, parameter in parameters)
-        if has_experts or self._plan.quantization:
+        if self._skeleton.config.model_type == "gpt_oss":
+            loaded = gpt_oss.load_in_place(self.module, published_weights(self._skeleton, weights))
+        elif has_experts or self._plan.quantization:
             loaded = self._reload_by_layers(weights)
         else:
             loaded = self.module.load_weights(published_weights(self._skeleton, weights))

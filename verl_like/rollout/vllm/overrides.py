@@ -23,6 +23,8 @@ def _overridden(source: ModelSource, max_length: int, config: Any) -> Any:
     if fields:
         text.per_layer_config = None  # with it, transformers would refuse vLLM the sizes that differ by layer
         text.update(fields)
+    if getattr(text, "top_k_experts", None):
+        text.num_experts_per_tok = text.top_k_experts  # vLLM reads this name when it reports routes
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "dynamic" and max_length > text.max_position_embeddings:
         rope["max_trained_positions"] = text.max_position_embeddings
