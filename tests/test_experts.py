@@ -11,11 +11,12 @@ import transformers
 from support.batches import assert_equal, plain_update, random_batch, whole
 from support.experts import largest_gradient_error
 from support.marks import slow_except
-from support.models import tiny
+from support.models import source, tiny
 from support.runs import column, saved_tensors, toy_settings, train
 from support.workers import inside, start_actor
 from verl_like.models.experts import experts_of, use_grouped_products
 from verl_like.models.plain import plain_model
+from verl_like.models.weights import in_memory_names, open_weights
 from verl_like.planning.plan import Limits
 
 # Ranks, experts, and the plan.
@@ -97,6 +98,24 @@ def test_expert_parallelism_gives_the_update_of_one_rank(pool, layout):
         assert norm == pytest.approx(alone.update(batch, 1e-4).shared["grad_norm"], rel=1e-4)
     assert norm > 1  # so it was clipped
     assert_equal(actor.weights()[-1], alone.weights()[0], 5e-5)
+
+
+def test_a_rank_reads_only_its_own_experts_from_the_files():
+    class Noted:
+        def __init__(self, name):
+            self.name = name
+
+        def __getitem__(self, index):
+            read.append(self.name)
+            return files[self.name][index]
+
+    read = []
+    files = open_weights(source("qwen3_moe").weight_files())
+    name = "model.layers.1.mlp.experts.gate_up_proj"
+    stored = dict(in_memory_names(source("qwen3_moe").skeleton(), {key: Noted(key) for key in files}))
+    assert torch.equal(stored[name][1:3], plain_model(tiny("qwen3_moe")).get_parameter(name)[1:3])
+    own = [f"model.layers.1.mlp.experts.{index}.{part}_proj.weight" for index in (1, 2) for part in ("gate", "up")]
+    assert read == own
 
 
 def test_a_rank_without_tokens_still_serves_its_experts(pool):

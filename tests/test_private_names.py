@@ -78,7 +78,8 @@ def test_transformers_conversions_lead_there_and_back():
     skeleton, weights = source("qwen3_moe").skeleton(), dict(plain_model(tiny("qwen3_moe")).named_parameters())
     stored = dict(transformers_private.checkpoint_names(skeleton, weights.items()))
     assert "model.layers.0.mlp.experts.3.up_proj.weight" in stored
-    torch.testing.assert_close(dict(transformers_private.converted(skeleton, stored, weights)), weights)
+    converted = transformers_private.converted(skeleton, stored, weights)
+    torch.testing.assert_close({name: tensor[...] for name, tensor in converted}, weights)
     assert "_weight_conversions" in inspect.getsource(transformers_private.revert_weight_conversion)
 
 
