@@ -120,7 +120,10 @@ def add_adapter(model: Any, lora: Lora, key: str, head: nn.Module, train_head: b
     linear = [
         name
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear) and module is not head and module.weight.requires_grad
+        if isinstance(module, nn.Linear)
+        and module is not head
+        and module.weight.requires_grad
+        and not type(module).__name__.endswith("Router")  # Llama 4's gives more than its product
     ]
     config = lora.peft_config(key)
     config.target_modules = set(lora.layers_among(linear, key))

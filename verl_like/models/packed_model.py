@@ -10,6 +10,7 @@ from verl_like.models.delta_layer import Recur, delta_layers
 from verl_like.models.heads import Readout
 from verl_like.models.packing import Packed
 from verl_like.models.recurrence import Recurrence
+from verl_like.models.stock import head_for, runs_stock, stock_outputs
 from verl_like.models.vision import Images, has_vision, image_parameters
 from verl_like.parallel import ulysses
 
@@ -20,7 +21,7 @@ class PackedModel(nn.Module):
     def __init__(self, model: Any, head: Head) -> None:
         super().__init__()
         self.model: Any = model
-        self.head = head
+        self.head = head_for(model, head)
         self._taps = next((layer.conv_kernel_size for layer in delta_layers(model)), None)
 
     def forward(self, packed: Packed, readouts: Sequence[Readout] = ()) -> dict[str, Tensor]:
@@ -46,7 +47,9 @@ def decode(
     images: Images | None = None,
     recur: Recur | None = None,
 ) -> Tensor:
-    """[1, tokens] to the final hidden states, [tokens, hidden]."""
+    """[1, tokens] to the final hidden states, [tokens, hidden]. A model that is not packed gives its logits."""
+    if runs_stock(model):
+        return stock_outputs(model, input_ids)
     decoder = model.get_decoder()
     inputs: dict[str, Any] = {"input_ids": input_ids}
     if has_vision(model.config):

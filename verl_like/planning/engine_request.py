@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from verl_like.config import Config
 from verl_like.errors import InputError
+from verl_like.planning.architecture import STOCK_ENGINE, as_cached, forced_engine
 from verl_like.planning.memory import PAGE_TOKENS, EngineMemory
 from verl_like.planning.plan import EnginePlan, Hardware, ModelShape
 from verl_like.planning.settings import ROLES, compute_dtype, group_size
@@ -82,13 +83,14 @@ def engine_request(
     """Reads the settings for the ranks that generate, and adds a note for each one that it adjusts."""
     rollout = config.rollout
     tensor_parallel = group_size(TENSOR_PARALLEL, rollout.tensor_model_parallel_size, hardware.ranks, notes)
-    name = _engine_name(config, hardware, shape, tensor_parallel, notes)
+    name = forced_engine(config, hardware, shape, notes)
+    name = name or _engine_name(config, hardware, shape, tensor_parallel, notes)
     dtype = rollout.dtype or compute_dtype(config, hardware)
     if name == "vllm" and shape.delta.layers and dtype != "bfloat16":
         notes.append(f"Engine: native in place of vLLM, whose delta layers need {ROLLOUT}.dtype=bfloat16.")
         name = "native"
-    if name == "native" and tensor_parallel > 1:
-        notes.append(f"No effect: {TENSOR_PARALLEL} (the native engine keeps one whole copy per device).")
+    if name in ("native", STOCK_ENGINE) and tensor_parallel > 1:
+        notes.append(f"No effect: {TENSOR_PARALLEL} (the {name} engine keeps one whole copy per device).")
         tensor_parallel = 1
     can_capture = hardware.device == "cuda" and (name == "vllm" or shape.is_traceable)
     plan = EnginePlan(
@@ -99,12 +101,13 @@ def engine_request(
         cache_tokens=0,
         prefill_tokens=rollout.max_num_batched_tokens or PREFILL_TOKENS[hardware.device],
         quantization=rollout.quantization,
-        graphs=can_capture and not rollout.enforce_eager,
+        graphs=can_capture and name != STOCK_ENGINE and not rollout.enforce_eager,
+        stock_attention=shape.traits.stock_attention,
     )
     _check(config, hardware, shape, plan)
     if name == "vllm" and shape.delta.layers and rollout.enable_prefix_caching:
         notes.append(f"No effect: {ROLLOUT}.enable_prefix_caching (vLLM's is experimental for recurrent states).")
-    empty = EngineMemory(shape, plan)
+    empty = EngineMemory(as_cached(shape, name, hardware), plan)
 
     prompt = max(1, longest - config.data.max_response_length)
     # A later turn of an episode no longer shares its prompt.
