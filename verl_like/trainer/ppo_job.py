@@ -18,7 +18,7 @@ from verl_like.models.admission import admitted_shape
 from verl_like.models.source import ModelSource
 from verl_like.planning.plan import Hardware, ModelShape, Plan
 from verl_like.planning.planner import make_plan
-from verl_like.rollout.native.admission import admit_to_native_engine
+from verl_like.rollout.admission import with_engines
 from verl_like.rollout.sampling import Sampling, check_stop_ids
 from verl_like.sampling.groups import GroupMaker
 from verl_like.sampling.reward_model import RewardModel
@@ -31,7 +31,7 @@ from verl_like.sampling.staleness import StalenessBound
 from verl_like.trainer.engines import EngineStarter
 from verl_like.trainer.inputs import check_length, count_steps, policy_and_tokenizer
 from verl_like.trainer.ppo import PpoTrainer
-from verl_like.trainer.replay_check import check_replay
+from verl_like.trainer.replay_check import check_engine_reports, check_replay
 from verl_like.trainer.roles import start_roles
 from verl_like.trainer.teacher_inputs import Teachers
 from verl_like.workers.frozen import RewardModelWorker
@@ -89,8 +89,7 @@ class PpoJob:
     def plan(self, hardware: Hardware) -> Plan:
         plan = make_plan(self.config, hardware, self.shapes, self.longest)
         assert plan.engine is not None
-        if plan.engine.name == "native" and self.config.trainer.check_models:
-            admit_to_native_engine(self.sources["actor"])
+        check_engine_reports(self.config, plan.engine.name)
         notes = list(plan.notes)
         if self.config.trainer.v1.is_async:
             notes.append(StalenessBound.of(self.config, plan, self.total_steps).describe())
@@ -126,6 +125,7 @@ class PpoJob:
     def _admitted_shapes(self) -> dict[str, ModelShape]:
         vocabulary = self.tokenizer.vocabulary
         shapes = {role: admitted_shape(self.config, source, vocabulary) for role, source in self.sources.items()}
+        shapes["actor"] = with_engines(self.config, self.sources["actor"], shapes["actor"])
         if "critic" in shapes and shapes["critic"].logits < shapes["actor"].vocabulary:
             raise InputError("critic.model.path has fewer tokens than the actor; they must share a tokenizer.")
         return shapes
