@@ -88,7 +88,7 @@ def test_attention_fits_a_t4(compiled_for):
 @pytest.mark.slow
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kernel_compiles_and_fits(compiled_for, card):
-    from verl_like.models import head_kernels
+    from verl_like.models import expert_kernels, head_kernels
     from verl_like.rollout.native.kernels import pointwise, projection
 
     kernels = compiled_for(card)
@@ -107,6 +107,12 @@ def test_every_kernel_compiles_and_fits(compiled_for, card):
     statistics = head_kernels.statistics(hidden, labels, LogitRule(4000, softcap=30.0), 1.0)
     head_kernels.raw_gradient(hidden, labels, statistics, torch.zeros(rows, 2), LogitRule(4000, softcap=30.0), 1.0)
     train_a_block(dtype)
+    for tokens in (4, 32, 128, 1024):  # each has tiles of its own
+        states, chosen = torch.zeros(tokens, 256, dtype=dtype), torch.zeros(tokens, 2, dtype=torch.int32)
+        gate_up, down = torch.zeros(6, 256, 256, dtype=dtype), torch.zeros(6, 256, 128, dtype=dtype)
+        expert_kernels.gated_experts(states, chosen, chosen.to(dtype), gate_up, down)
+        expert_kernels.grouped_product(states.repeat(2, 1), down, torch.zeros(6, dtype=torch.int32))
+    expert_kernels.top_experts(torch.zeros(8, 4, 128), 8, True, dtype)
     if card == "H200":
         attend_in_tiles()
     assert len(kernels) >= 17

@@ -69,6 +69,7 @@ FUSED_FAMILIES = {
     "mistral": {"sliding_window": 3},
     "qwen2": {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
     "qwen3": {},
+    "qwen3_moe": {"decoder_sparse_step": 2, "num_experts_per_tok": 4},  # all experts: rounding changes no route
 }
 
 

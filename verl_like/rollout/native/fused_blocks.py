@@ -7,13 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from verl_like.models import llama
 from verl_like.models.attention import AttentionRule
 from verl_like.models.families import head_layout
-from verl_like.models.llama import attention_rule, has_llama_blocks
+from verl_like.rollout.native.fused_experts import has_qwen3_mixture, mixture
 from verl_like.rollout.native.kernels.pointwise import HeadRule, add_and_norm, rotated_heads
 from verl_like.rollout.native.kernels.projection import project, project_gated
 
-__all__ = ["FusedBlocks", "has_llama_blocks"]
+
+def has_llama_blocks(model: Any) -> bool:
+    """Here, the MLP may also be a mixture."""
+    return llama.has_llama_blocks(model) or has_qwen3_mixture(model)
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,11 @@ class FusedBlocks:
             hidden = attend(attention, query, key, value, block.scoring).flatten(1)
             update = project(hidden, attention.o_proj.weight)
             hidden = add_and_norm(residual, update, block.module.post_attention_layernorm.weight, epsilon)
-            hidden = project_gated(hidden, mlp.gate_proj.fused.weight)
-            update = project(hidden, mlp.down_proj.weight)
+            if hasattr(mlp, "experts"):
+                update = mixture(mlp, hidden)
+            else:
+                hidden = project_gated(hidden, mlp.gate_proj.fused.weight)
+                update = project(hidden, mlp.down_proj.weight)
         return add_and_norm(residual, update, self._decoder.norm.weight, epsilon)
 
     def _rotations(self, max_length: int) -> Tensor:
@@ -70,4 +77,4 @@ class FusedBlocks:
             epsilon=self._config.rms_norm_eps,
             rotations=rotations,
         )
-        return _Block(module, rule, attention_rule(attention))
+        return _Block(module, rule, llama.attention_rule(attention))

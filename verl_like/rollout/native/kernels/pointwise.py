@@ -89,7 +89,7 @@ def _add_and_norm(
     scale = tl.load(weight + column, inside, 0.0).to(tl.float32)
     hidden = tl.load(residual + places, inside, 0.0).to(tl.float32)
     if SLICES > 0:
-        hidden += _summed(sliced, places, inside, rows * WIDTH, SLICES)
+        hidden += _summed(sliced, places, inside, rows.to(tl.int64) * WIDTH, SLICES)
         tl.store(residual + places, hidden, inside)
     tl.store(normed + places, hidden * tl.rsqrt(tl.sum(hidden * hidden, 0) / WIDTH + epsilon) * scale, inside)
 
