@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from verl_like.models.anchor import anchored
-from verl_like.models.compilation import compile_block
+from verl_like.models.compilation import fast_forward
 from verl_like.planning.plan import ModelPlan
 
 
@@ -27,7 +27,7 @@ def arrange_blocks(model: Any, plan: ModelPlan) -> None:
     for index, block in enumerate(blocks_of(model)):
         function = type(block).forward
         if plan.compile:
-            function = compile_block(function)
+            function = fast_forward(model, block)
         forward = partial(function, block)
         if index < plan.recomputed_layers:
             forward = partial(_recomputed, forward, plan.offload_activations)
