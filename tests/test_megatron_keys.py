@@ -128,7 +128,7 @@ def test_sizes_that_do_not_fit_are_lowered(tmp_path, messages):
     }
     train(None, toy_settings(tmp_path, changes))
     assert "ulysses_sequence_parallel_size=3 cannot split the model's heads; using 2." in messages.text
-    assert "expert_parallel_size=8" in messages.text
+    assert "=8 must divide both 4 experts and the 6 device(s)" in messages.text
 
 
 def test_fine_tuning_takes_megatrons_engine():

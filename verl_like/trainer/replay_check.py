@@ -32,6 +32,4 @@ def check_engine_reports(config: Config, engine: str) -> None:
             f"report. Use R2, or one of the engines {', '.join(REPORT_ROUTES)}."
         )
     if config.rollout.keep_sampling_mask and engine == "sglang":
-        raise InputError(
-            f"{MASK} needs the ids that the engine kept, which SGLang does not report. Use another engine."
-        )
+        raise InputError(f"{MASK} needs the ids that the engine kept, which SGLang does not report.")
