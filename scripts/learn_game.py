@@ -1,14 +1,17 @@
-"""Teach a small model a guessing game, through an agent that calls it with the `openai` package.
+"""Teach a small model a game of three turns, through an agent that calls it with the `openai` package.
 
     python -m scripts.learn_game [KEY=VALUE ...]
 
-The secret is a digit from 1 to 7, and the model has three guesses. The prompt `?17` gives the range, and each wrong
-guess is answered with `<` or `>`. Before the third, the agent replaces the history with the range that is left. Only
-a binary search always wins. The supervised start learns from a teacher who mostly ignores the hints.
+A secret digit lies in one of two boxes, and the prompt `?L` or `?R` says in which. The model opens a box with `l` or
+`r`, and is shown a digit. It writes a note. The agent then replaces the history with that note, and the model wins if
+it names the secret. So its first two turns earn a reward only through another sequence.
+
+The supervised start learns from a teacher who opens a box at random, and who often miscopies a digit.
 """
 
 import random
 import shutil
+import string
 import sys
 from pathlib import Path
 from statistics import fmean
@@ -20,89 +23,69 @@ from verl_like.commands.cli import parse_settings
 from verl_like.commands.synthetic import END
 
 FOLDER = Path("outputs/game").resolve()
-DIGITS = range(1, 8)
-GUESSES = 3
-TEACHER_ATTENTION = 0.3  # how often it keeps to the range that is left
-STEPS = 60
+BOXES = "lr"
+TEACHER_ERRORS = 0.4
+STEPS = 50
 STEPS_PER_FIGURE = 10
 
 
 async def agent(client: Any, row: dict[str, Any]) -> float:
-    left = DIGITS
-    messages = [{"role": "user", "content": question(left)}]
-    for turn in range(1, GUESSES + 1):
-        if turn == GUESSES:
-            messages = [{"role": "user", "content": question(left)}]
-        answer = await client.chat.completions.create(model="policy", messages=messages, max_tokens=2)
-        message = answer.choices[0].message
-        if message.content not in map(str, DIGITS):
-            return 0.0
-        guess = int(message.content)
-        if guess == row["secret"]:
-            return 1.0
-        left = narrowed(left, guess, row["secret"])
-        messages += [message, {"role": "user", "content": hint(guess, row["secret"])}]
-    return 0.0
+    async def ask(messages: list[Any]) -> Any:
+        completion = await client.chat.completions.create(model="policy", messages=messages, max_tokens=2)
+        return completion.choices[0].message
+
+    opening = await ask(row["raw_prompt"])
+    shown = row["secret"] if opening.content == row["box"] else row["decoy"]
+    note = await ask([*row["raw_prompt"], opening, user(shown)])
+    answer = await ask([user(f"?{note.content}")])
+    return float(answer.content == row["secret"])
 
 
-def question(left: range) -> str:
-    return f"?{left[0]}{left[-1]}"
+def user(text: str) -> dict[str, str]:
+    return {"role": "user", "content": text}
 
 
-def hint(guess: int, secret: int) -> str:
-    return "<" if secret < guess else ">"
-
-
-def narrowed(left: range, guess: int, secret: int) -> range:
-    if secret < guess:
-        return range(left.start, min(left.stop, guess))
-    return range(max(left.start, guess + 1), left.stop)
+def game(draw: random.Random) -> dict[str, Any]:
+    box = draw.choice(BOXES)
+    secret, decoy = draw.sample(string.digits, 2)
+    return {"prompt": [user(f"?{box.upper()}")], "box": box, "secret": secret, "decoy": decoy}
 
 
 def teachers_example(draw: random.Random) -> tuple[str, str]:
-    """The first two guesses of a game, or its last."""
-
-    def guess_in(left: range) -> int:
-        return draw.choice(left if draw.random() < TEACHER_ATTENTION else DIGITS)
-
-    secret, first = draw.sample(DIGITS, 2)
-    left = narrowed(DIGITS, first, secret)
-    second = guess_in(left)
-    if second == secret or draw.random() < 0.5:
-        return question(DIGITS), f"{first}{END}{hint(first, secret)}{second}"
-    left = narrowed(left, second, secret)
-    return question(left), str(guess_in(left))
+    """The first two turns of a game, or its last."""
+    digit = draw.choice(string.digits)
+    copy = draw.choice(string.digits) if draw.random() < TEACHER_ERRORS else digit
+    if draw.random() < 0.5:
+        return f"?{digit}", copy
+    return f"?{draw.choice(BOXES).upper()}", f"{draw.choice(BOXES)}{END}{digit}{copy}"
 
 
 def main() -> None:
-    if not (FOLDER / "model/config.json").exists():
-        draw = random.Random(0)
-        train_supervised(FOLDER / "model", lambda: teachers_example(draw))
-    shutil.rmtree(FOLDER / "run", ignore_errors=True)
-    rows = [{"prompt": [{"role": "user", "content": question(DIGITS)}], "secret": secret} for secret in DIGITS]
+    draw = random.Random(0)
+    train_supervised(FOLDER / "model", lambda: teachers_example(draw))
+    rows = [game(draw) for _ in range(512)]
     settings = {
         "adv_estimator": "grpo",
-        "train_batch_size": len(rows),
+        "train_batch_size": 8,
         "n": 8,
-        "lr": 3e-4,
-        "max_prompt_length": 4,
+        "lr": 1e-4,
+        "max_prompt_length": 8,
         "max_response_length": 8,
         "total_training_steps": STEPS,
-        "total_epochs": STEPS,
-        "test_freq": STEPS_PER_FIGURE,
         "use_torch_compile": False,
-        "logger": [],
+        "logger": "file",
         "actor_rollout_ref.rollout.name": "native",
     }
     settings |= parse_settings(sys.argv[1:])
-    result = verl_like.train(FOLDER / "model", rows, val_data=rows, agent=agent, output_dir=FOLDER / "run", **settings)
+    shutil.rmtree(FOLDER / "run", ignore_errors=True)
+    result = verl_like.train(FOLDER / "model", rows, agent=agent, output_dir=FOLDER / "run", **settings)
 
-    scores = result.curve("critic/score/mean")
-    print(f"step 1: won {scores[1]:.2f}; {fmean(result.curve('timing_s/step').values()):.1f} s a step")
-    for step, greedy in result.curve("val-core/default/reward/mean@1").items():
-        recent = [score for each, score in scores.items() if step - STEPS_PER_FIGURE < each <= step]
-        sampled = f", and {fmean(recent):.2f} in the last {len(recent)} steps of training" if recent else ""
-        print(f"step {step}: won {greedy:.2f} greedily{sampled}")
+    scores = list(result.curve("critic/score/mean").values())
+    print(f"step 1: won {scores[0]:.2f}")
+    for start in range(0, len(scores), STEPS_PER_FIGURE):
+        recent = scores[start : start + STEPS_PER_FIGURE]
+        print(f"steps {start + 1} to {start + len(recent)}: won {fmean(recent):.2f}")
+    print(f"{fmean(result.curve('timing_s/step').values()):.1f} s a step")
 
 
 if __name__ == "__main__":
