@@ -1,4 +1,6 @@
-"""A model gives transformers' results, or is refused with a reason."""
+"""A model gives transformers' results, packed or one sequence at a time, or is refused with a reason."""
+
+import re
 
 import pytest
 import torch
@@ -13,7 +15,8 @@ from verl_like.errors import InputError
 from verl_like.models import attention, families
 from verl_like.models.admission import admit, random_copy
 from verl_like.models.source import ModelSource
-from verl_like.rollout.native.admission import admit_to_native_engine
+from verl_like.models.wrappers import is_wrapper
+from verl_like.rollout.native.admission import why_not_native
 
 EXPERTS = {"num_experts_per_tok": 2, "sliding_window": 4}
 # Families that were once accepted and wrong, each with the habit that made it so.
@@ -34,7 +37,7 @@ COMPLETIONS = {
     "qwen2_moe": {"use_sliding_window": True},
 }
 LAYERS = 4
-MUST_BE_ADMITTED = {"gemma2", "gemma3_text", "glm4_moe", "gpt2", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe"}
+MUST_BE_PACKED = {"gemma2", "gemma3_text", "glm4_moe", "gpt2", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe"}
 
 
 def assert_plain_through_fsdp(ranks, folder):
@@ -49,8 +52,8 @@ def assert_plain_through_fsdp(ranks, folder):
 
 @pytest.mark.parametrize("family", HABITS)
 def test_families_with_a_habit_of_their_own_give_the_plain_gradient(pool, family):
-    admit(source(family, **HABITS[family]))
-    admit_to_native_engine(source(family, **HABITS[family]))
+    assert admit(source(family, **HABITS[family])) is None
+    assert why_not_native(source(family, **HABITS[family])) is None
     assert_plain_through_fsdp(pool(1), tiny(family, **HABITS[family]))
 
 
@@ -62,46 +65,43 @@ def test_families_with_a_habit_of_their_own_give_the_plain_gradient(pool, family
         ("qwen2_moe", "log-probs differ .* longer than its attention window"),
     ],
 )
-def test_an_unknown_habit_is_refused_even_if_the_window_is_long(monkeypatch, family, message):
+def test_an_unknown_habit_is_noticed_even_if_the_window_is_long(monkeypatch, family, message):
     monkeypatch.delitem(families.records(), family)
-    with pytest.raises(InputError, match=message):
-        admit(source(family, **HABITS[family] | {"sliding_window": 1024}))
+    assert re.search(message, admit(source(family, **HABITS[family] | {"sliding_window": 1024})).reason)
 
 
-def test_a_wrong_gradient_under_right_log_probs_is_refused(monkeypatch):
+def test_a_wrong_gradient_under_right_log_probs_is_noticed(monkeypatch):
     by_segment = attention.by_segment
     monkeypatch.setattr(attention, "by_segment", lambda query, key, *rest: by_segment(query, key.detach(), *rest))
-    with pytest.raises(InputError, match=r"the packed gradient of \S+ differs"):
-        admit(source("llama"))
+    assert re.search(r"its gradient of \S+ differs", admit(source("llama")).reason)
 
 
 def test_a_family_that_freezes_a_parameter_of_its_own_is_admitted(tmp_path):
     transformers.AutoConfig.for_model("ernie4_5_moe", num_hidden_layers=2).save_pretrained(tmp_path)
     source = ModelSource(str(tmp_path))
     assert source.shape(LOGITS).frozen_parameters > 0
-    admit(source)
+    assert admit(source) is None
 
 
 def test_a_value_model_is_checked_too(monkeypatch):
     critic = ModelSource(str(tiny("qwen2_moe", **HABITS["qwen2_moe"])), "critic.model", values=True)
-    admit(critic)
+    assert admit(critic) is None
     monkeypatch.delitem(families.records(), "qwen2_moe")
-    with pytest.raises(InputError, match=r"critic\.model\.path=.*packed values differ"):
-        admit(critic)
+    assert "values differ" in admit(critic).reason
 
 
-def test_a_dry_run_refuses_doge_and_the_check_can_be_skipped(tmp_path, messages):
+def test_a_dry_run_says_that_doge_is_not_packed_and_the_check_can_be_skipped(tmp_path, messages):
     changes = {"A.model.path": str(tiny("doge")), "trainer.dry_run": True}
-    with pytest.raises(InputError, match=r"this doge model cannot be trained: .* log-probs differ"):
-        train(None, toy_settings(tmp_path, changes))
+    train(None, toy_settings(tmp_path, changes | {"A.rollout.name": "hf"}))
+    assert re.search(r"Slow path: the actor runs one sequence at a time .* log-probs differ", messages.text)
     train(None, toy_settings(tmp_path, changes | {"trainer.check_models": False}))
     assert "Unchecked" in messages.text
 
 
-def test_a_model_that_only_the_native_engine_gets_wrong_is_sent_to_vllm(tmp_path):
+def test_a_model_that_only_the_native_engine_gets_wrong_is_sent_to_another(tmp_path):
     folder = tiny("diffllama")  # it attends twice in each layer, with other values, and a layer has one cache
-    admit(ModelSource(str(folder)))
-    with pytest.raises(InputError, match=r"the native engine cannot serve this diffllama model.*rollout\.name=vllm"):
+    assert admit(ModelSource(str(folder))) is None
+    with pytest.raises(InputError, match=r"the native engine cannot serve this model: .* differ.*rollout\.name=auto"):
         train(None, toy_settings(tmp_path, {"A.model.path": str(folder), "trainer.dry_run": True}))
 
 
@@ -109,22 +109,24 @@ def test_a_large_config_is_checked_without_weights_and_draws_nothing_from_the_gl
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     transformers.LlamaConfig(**sizes, num_hidden_layers=4, vocab_size=128256).save_pretrained(tmp_path)
     before = torch.get_rng_state()
-    admit(ModelSource(str(tmp_path)))
+    assert admit(ModelSource(str(tmp_path))) is None
     assert torch.equal(torch.get_rng_state(), before)
     assert random_copy(ModelSource(str(tmp_path), shrunken=True)).num_parameters() < 2e6
 
 
-def write_shrunken(original, folder):
+def write_shrunken(original, folder, has_plain_layers):
     """With transformers' own initial weights, its first layers, and room for the tests' batches."""
     config = ModelSource(str(original), shrunken=True).config()
     for name in [name for name in vars(config) if "vocab_size" in name]:
         setattr(config, name, LOGITS)
-    config.max_position_embeddings = 64
+    if hasattr(config, "max_position_embeddings"):
+        config.max_position_embeddings = 64
     layers = config.num_hidden_layers
-    for name, value in list(vars(config).items()):
-        if isinstance(value, list) and len(value) == layers:
-            setattr(config, name, value[:LAYERS])
-    config.num_hidden_layers = min(layers, LAYERS)
+    if has_plain_layers:
+        for name, value in list(vars(config).items()):
+            if isinstance(value, list) and len(value) == layers:
+                setattr(config, name, value[:LAYERS])
+        config.num_hidden_layers = min(layers, LAYERS)
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
@@ -151,16 +153,21 @@ def test_every_causal_language_model_equals_the_plain_reference_or_is_refused(on
         transformers.AutoConfig.for_model(family, **COMPLETIONS.get(family, {})).save_pretrained(tmp_path)
     except Exception:  # it has no default config
         (tmp_path / "config.json").write_text(f'{{"model_type": "{family}"}}')
-    verdict = "admitted"
+    source = ModelSource(str(tmp_path))
     try:
-        admit(ModelSource(str(tmp_path)))
+        unpacked = admit(source)
+        source.shape(LOGITS)
     except InputError as error:
-        verdict = f"refused: {error}"
-    else:
-        assert_plain_through_fsdp(one_rank, write_shrunken(tmp_path, tmp_path / "shrunken"))
-        try:
-            admit_to_native_engine(ModelSource(str(tmp_path)))
-        except InputError as error:
-            verdict = f"admitted, but only with vLLM: {error}"
-    print(f"\n{family} is {verdict}")
-    assert verdict == "admitted" or family not in MUST_BE_ADMITTED
+        print(f"\n{family} is refused: {error}")
+        assert family not in MUST_BE_PACKED
+        return
+    if unpacked:
+        print(f"\n{family} is not packed: {unpacked.reason}")
+        assert family not in MUST_BE_PACKED
+        return
+    config = source.config()
+    if not is_wrapper(config):  # those have rows in support/families.py
+        has_plain_layers = len(set(getattr(config, "layer_types", None) or ()) - {"sliding_attention"}) < 2
+        has_plain_layers &= not config.per_layer_attributes
+        assert_plain_through_fsdp(one_rank, write_shrunken(tmp_path, tmp_path / "shrunken", has_plain_layers))
+    print(f"\n{family} is packed; why not with the native engine: {why_not_native(source)}")

@@ -101,14 +101,6 @@ def test_a_pytorch_bin_file_loads_and_a_missing_weight_is_named(pool, tmp_path):
         start_actor(pool(2), folder)
 
 
-@pytest.mark.parametrize(
-    ("overrides", "message"),
-    [
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic rotary scaling"),
-        ({"layer_types": ["linear_attention", "full_attention"]}, "linear_attention layers would carry state"),
-        ({"max_position_embedding": 9}, "The nearest is max_position_embeddings"),
-    ],
-)
-def test_models_that_cannot_be_packed_are_refused_by_name(overrides, message):
-    with pytest.raises(InputError, match=message):
-        ModelSource(str(tiny()), overrides=overrides).shape(VOCABULARY)
+def test_an_override_that_is_not_in_the_config_is_refused_by_name():
+    with pytest.raises(InputError, match="The nearest is max_position_embeddings"):
+        ModelSource(str(tiny()), overrides={"max_position_embedding": 9}).shape(VOCABULARY)

@@ -15,6 +15,7 @@ from verl_like.models.plain import plain_model, plain_outputs
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.engine import Request, Sampling
 from verl_like.rollout.native import NativeEngine
+from verl_like.rollout.stock_engine import StockEngine
 
 GREEDY = Sampling(temperature=0.0)
 TRUNCATIONS = [Sampling(0.7), Sampling(0.7, top_k=5), Sampling(0.5, top_p=0.6), Sampling(1.3, top_k=20, top_p=0.8)]
@@ -37,7 +38,7 @@ def native_engine(family="qwen2", device="cpu", round_steps=None, **plan):
 
 def generate(engine, requests):
     """With an engine or a rollout group. The completions, in the order of the requests."""
-    if isinstance(engine, NativeEngine):
+    if isinstance(engine, NativeEngine | StockEngine):
         engine.add(requests)
         rounds = iter(lambda: engine.step() if engine.busy else None, None)
     else:

@@ -11,10 +11,12 @@ from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.errors import summary
 from verl_like.models.blocks import arrange_blocks
+from verl_like.models.families import latent_width
 from verl_like.models.heads import LanguageHead, LogitRule, ValueHead
 from verl_like.models.packed_model import PackedModel
 from verl_like.models.packing import pack
 from verl_like.models.plain import plain_outputs, plain_values
+from verl_like.models.rotary import scaling_threshold
 from verl_like.models.shrinking import POSITIONS, VOCABULARY, WINDOW
 from verl_like.models.source import ModelSource
 from verl_like.models.stock import runs_stock
@@ -22,6 +24,7 @@ from verl_like.models.transformers_private import attention_of
 from verl_like.models.unsupported import why_unpackable
 from verl_like.models.vision import has_vision
 from verl_like.planning.plan import ModelPlan, ModelShape
+from verl_like.planning.traits import Traits
 
 log = logging.getLogger(__name__)
 MOST_PARAMETERS = 200_000_000  # of a copy; more would take long
@@ -49,9 +52,12 @@ def admitted_shape(config: Config, source: ModelSource, vocabulary: int) -> Mode
         skeleton = source.skeleton()
         reason = why_unpackable(skeleton)
         unpacked = Unpacked(attention_of(skeleton), reason) if reason else None
+    text = source.config().get_text_config()
+    traits = Traits(rotary_threshold=scaling_threshold(text), latent_width=latent_width(text))
     if unpacked:
-        source.refuse(source.config(), unpacked.reason)
-    return source.shape(vocabulary)
+        traits = replace(traits, stock_attention=unpacked.attention, why_unpacked=unpacked.reason)
+    trained_as = replace(source, stock_attention=traits.stock_attention)
+    return replace(trained_as.shape(vocabulary), traits=traits)
 
 
 def admit(source: ModelSource) -> Unpacked | None:

@@ -16,6 +16,16 @@ def _published_fields(config: Any) -> dict[str, Any]:
     }
 
 
+def _without_layer_configs(config: Any) -> Any:
+    """With them, transformers would refuse vLLM the sizes that differ by layer."""
+    text = config.get_text_config()
+    fields = _published_fields(text)
+    text.per_layer_config = None
+    text.update(fields)
+    text.num_experts_per_tok = text.top_k_experts  # vLLM reads this name when it reports routes
+    return config
+
+
 def _with_unused_norms(model: Any, tensors: NamedTensors) -> NamedTensors:
     """A layer that reuses keys needs no norm for them, but vLLM demands one."""
     yield from tensors
@@ -34,5 +44,6 @@ GEMMA4 = Family(
     ("gemma4", "gemma4_text"),
     native_lacks="layers with heads of different sizes",
     published_fields=_published_fields,
+    vllm_config=_without_layer_configs,
     published_tensors=_with_unused_norms,
 )

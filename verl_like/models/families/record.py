@@ -17,6 +17,10 @@ def _same_tensors(model: Any, tensors: NamedTensors) -> NamedTensors:
     return tensors
 
 
+def _same_config(config: Any) -> Any:
+    return config
+
+
 def _no_fields(config: Any) -> dict[str, Any]:
     return {}
 
@@ -37,5 +41,7 @@ class Family:
     ships_outdated_code: bool = False
     # Of a text config: fields of the published config.json that transformers drops, and vLLM reads.
     published_fields: Callable[[Any], dict[str, Any]] = _no_fields
+    # Changes a config so that vLLM builds the same model from it. It may return a wrapper's text config.
+    vllm_config: Callable[[Any], Any] = _same_config
     # Of a model, and its named tensors as transformers saves them: those of the published checkpoints.
     published_tensors: Callable[[Any, NamedTensors], NamedTensors] = _same_tensors

@@ -9,7 +9,7 @@ from torch import Tensor
 from verl_like.models.source import ModelSource
 from verl_like.models.vision import has_vision
 from verl_like.models.weights import Weights, published_weights, stored_buffers
-from verl_like.models.wrappers import encoder_names
+from verl_like.models.wrappers import encoder_names, is_wrapper
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.vllm import gpt_oss
 
@@ -29,18 +29,15 @@ class VllmModel:
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
         """Also drops what the older weights have computed."""
-        if not has_vision(self._skeleton.config):  # vLLM has not built the encoders
-            unbuilt = tuple(f"{name}." for name in encoder_names(self._skeleton))
-            weights = ((name, tensor) for name, tensor in weights if not name.startswith(unbuilt))
         # Experts and 8-bit weights are laid out anew after loading, which only vLLM's slower reloading does again.
         parameters = self._skeleton.get_decoder().named_parameters()
         has_experts = any(parameter.ndim == 3 and "conv" not in name for name, parameter in parameters)
         if self._skeleton.config.model_type == "gpt_oss":
-            loaded = gpt_oss.load_in_place(self.module, published_weights(self._skeleton, weights))
+            loaded = gpt_oss.load_in_place(self.module, self._as_vllm_reads(weights))
         elif has_experts or self._plan.quantization:
             loaded = self._reload_by_layers(weights)
         else:
-            loaded = self.module.load_weights(published_weights(self._skeleton, weights))
+            loaded = self.module.load_weights(self._as_vllm_reads(weights))
         expected = {name for name, _ in self.module.named_parameters() if not name.endswith("_scale")}
         missing = sorted(expected - set(loaded))
         if missing:
@@ -52,6 +49,17 @@ class VllmModel:
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM could not drop its prefix cache, which older weights made.")
 
+    def _as_vllm_reads(self, weights: Weights) -> Weights:
+        """For text alone, vLLM builds no encoders, and for some families not even the wrapper."""
+        config = self._skeleton.config
+        if not has_vision(config):
+            unbuilt = tuple(f"{name}." for name in encoder_names(self._skeleton))
+            weights = ((name, tensor) for name, tensor in weights if not name.startswith(unbuilt))
+        tensors = published_weights(self._skeleton, weights)
+        if is_wrapper(config) and not is_wrapper(self._llm.llm_engine.model_config.hf_config):
+            return ((name.removeprefix("language_model."), tensor) for name, tensor in tensors)
+        return tensors
+
     def _reload_by_layers(self, weights: Weights) -> set[str]:
         from vllm.config import set_current_vllm_config
         from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
@@ -62,7 +70,7 @@ class VllmModel:
         cast = ((name, tensor if name in buffers else tensor.to(dtype)) for name, tensor in weights)
         with set_current_vllm_config(engine.vllm_config):
             initialize_layerwise_reload(self.module)
-            loaded = self.module.load_weights(published_weights(self._skeleton, cast))
+            loaded = self.module.load_weights(self._as_vllm_reads(cast))
             finalize_layerwise_reload(self.module, engine.model_config)
         return loaded
 

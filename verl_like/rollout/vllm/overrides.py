@@ -19,14 +19,8 @@ def _overridden(source: ModelSource, max_length: int, config: Any) -> Any:
     source.apply_overrides(config)
     drop_quantization(config)
     text = config.get_text_config()
-    fields = family_of(config).published_fields(text)
-    if fields:
-        text.per_layer_config = None  # with it, transformers would refuse vLLM the sizes that differ by layer
-        text.update(fields)
-    if getattr(text, "top_k_experts", None):
-        text.num_experts_per_tok = text.top_k_experts  # vLLM reads this name when it reports routes
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "dynamic" and max_length > text.max_position_embeddings:
         rope["max_trained_positions"] = text.max_position_embeddings
         text.max_position_embeddings = max_length
-    return config
+    return family_of(config).vllm_config(config)
