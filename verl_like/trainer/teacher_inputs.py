@@ -143,8 +143,8 @@ class Teachers:
             threshold = scaling_threshold(teacher.source.config().get_text_config())
             if threshold and longest <= threshold < longest_of[index]:
                 raise InputError(
-                    f"{teacher.key}.prompt_key: the teacher's sequences can exceed {threshold} tokens, where its rotary "
-                    "frequencies change, and the actor's cannot. Shorten the privileged prompts, or raise "
+                    f"{teacher.key}.prompt_key: the teacher's sequences can exceed {threshold} tokens, where its "
+                    "rotary frequencies change, and the actor's cannot. Shorten the privileged prompts, or raise "
                     "data.max_response_length."
                 )
 
