@@ -6,7 +6,16 @@ import shutil
 
 import pytest
 
-from support.distillation import LOSS, TEACHERS, one_teacher, settings_of, taught_rows, three_teachers, wide_teacher
+from support.distillation import (
+    LOSS,
+    TEACHERS,
+    one_teacher,
+    settings_of,
+    taught_rows,
+    text_teacher_of_a_vlm,
+    three_teachers,
+    wide_teacher,
+)
 from support.models import tiny, tiny_caller
 from support.runs import write_rows
 from support.vision import pictured_rows, tiny_vlm
@@ -133,6 +142,8 @@ def test_images_need_a_teacher_that_makes_the_same_tokens_of_them(tmp_path):
     changes = {"A.model.path": str(tiny_vlm()), "data.max_prompt_length": 200, f"{STOCK}.model_path": str(other)}
     with pytest.raises(InputError, match=r"has an image, but .*teacher_model makes other tokens of it.*merge_size=1"):
         job_of(tmp_path, changes, pictured_rows(tmp_path))
+    with pytest.raises(InputError, match=r"has an image, but .*teacher_model takes only text"):
+        job_of(tmp_path, changes | {f"{STOCK}.model_path": text_teacher_of_a_vlm()}, pictured_rows(tmp_path))
 
 
 def test_a_missing_teacher_is_named_by_its_key(tmp_path):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support import programs
 from support.agents import gsm8k_rows, tool_file
 from support.batches import relative_error
 from support.distillation import (
@@ -13,12 +14,16 @@ from support.distillation import (
     one_teacher,
     plain_step,
     settings_of,
+    text_teacher_of_a_vlm,
     three_teachers,
 )
+from support.families import falcon
+from support.hybrids import tiny_qwen
 from support.marks import slow_except
 from support.models import tiny, tiny_caller
 from support.runs import column, toy_rows, train
 from support.vision import pictured_rows, tiny_vlm
+from verl_like.errors import InputError, RunError
 
 LOSSES = {
     "k1": {"loss_mode": "k1", "use_policy_gradient": True, "loss_max_clamp": 1.0},
@@ -142,6 +147,61 @@ def test_teachers_see_the_images_also_in_a_privileged_prompt(pool, tmp_path, los
         "data.max_prompt_length": 200,
     }
     assert_plain(WatchedRun(pool(2), settings_of(tmp_path, changes, pictured_rows(tmp_path, (1, 0, 2, 1)))))
+
+
+@pytest.mark.slow
+def test_images_in_a_tools_reply_reach_a_teacher_or_stop_the_run(pool, tmp_path):
+    changes = {
+        LOSS: LOSSES["forward"],
+        "A.model.path": str(tiny_vlm(favoured="calls")),
+        "A.rollout.multi_turn.tool_config_path": tool_file(tmp_path, "support.camera.Camera", "calc_gsm8k_reward"),
+        "data.max_prompt_length": 400,
+        "data.max_response_length": 60,
+    }
+    seeing = {f"{TEACHERS}.teacher_model": {"model_path": str(tiny_vlm(seed=1)), "prompt_key": "hinted"}}
+    run = WatchedRun(pool(2), settings_of(tmp_path / "seeing", changes | seeing))
+    assert any(sample.completion.images for sample in run.samples)
+    assert_plain(run)
+    blind = {f"{TEACHERS}.teacher_model.model_path": text_teacher_of_a_vlm()}
+    with pytest.raises(RunError, match=r"an episode has an image, but .*teacher_model takes only text"):
+        train(pool(2), settings_of(tmp_path / "blind", changes | blind))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["k3", "reverse"])
+def test_each_sequence_of_an_agents_episode_is_taught(pool, tmp_path, loss):
+    changes = {
+        LOSS: LOSSES[loss],
+        "A.rollout.agent": {"function": f"{programs.__file__}:summarising", "processes": 1},
+        "data.max_response_length": 32,
+    }
+    rows = [row | {"log": str(tmp_path / "sampled.jsonl")} for row in toy_rows(4)]
+    assert_plain(WatchedRun(pool(2), settings_of(tmp_path, changes | one_teacher(), rows)))
+
+
+@pytest.mark.slow
+def test_teachers_may_have_experts_or_recurrent_layers(pool, tmp_path):
+    changes = {
+        LOSS: LOSSES["reverse"],
+        f"{TEACHERS}.experts": {"model_path": str(tiny("qwen3_moe")), "key": ["source/0", "source/1"]},
+        f"{TEACHERS}.hybrid": {"model_path": str(tiny_qwen("qwen3_next")), "key": "source/2", "prompt_key": "hinted"},
+        "distillation.fsdp_config.expert_parallel_size": 2,
+    }
+    assert_plain(WatchedRun(pool(2), settings_of(tmp_path, changes)))
+
+
+@pytest.mark.slow
+def test_models_that_cannot_be_packed_distil_where_they_can(pool, tmp_path):
+    unpacked = {
+        "A.model.path": str(falcon()),
+        "A.rollout.name": "transformers",
+        "A.actor.ulysses_sequence_parallel_size": 2,
+    }
+    exact = unpacked | {LOSS: LOSSES["reverse"]}
+    assert_plain(WatchedRun(pool(2), settings_of(tmp_path / "exact", exact | one_teacher())))
+    assert_plain(WatchedRun(pool(2), settings_of(tmp_path / "sampled", unpacked | three_teachers())))
+    with pytest.raises(InputError, match="reverse_kl needs the teacher's last hidden states"):
+        train(pool(2), settings_of(tmp_path / "refused", exact | three_teachers()))
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Runs that distil, and the plain loop that their losses and gradients must equal."""
 
 import math
+import shutil
 from collections import defaultdict
 from functools import cache, partial
 from pathlib import Path
@@ -8,8 +9,9 @@ from statistics import fmean
 
 import torch
 
-from support.models import tiny
+from support.models import new_folder, tiny
 from support.runs import saved_tensors, toy_rows, toy_settings, train, write_rows
+from support.vision import tiny_vlm
 from verl_like.agents.episode import Episode
 from verl_like.config import load_config
 from verl_like.data.prompts import Prompts
@@ -31,6 +33,15 @@ def wide_teacher():
 
 def narrow_teacher():
     return str(tiny("llama", seed=2, hidden_size=64, initializer_range=0.2))
+
+
+@cache
+def text_teacher_of_a_vlm():
+    """It has the tokenizer of `tiny_vlm`, and takes no image."""
+    folder = shutil.copytree(tiny("llama", seed=1), new_folder("text_teacher"), dirs_exist_ok=True)
+    for file in tiny_vlm().glob("tokenizer*"):
+        shutil.copy(file, folder)
+    return str(folder)
 
 
 def one_teacher():
@@ -183,4 +194,6 @@ def _teacher_and_prompt(run, sample):
 def _logits(model, prompt, sample):
     ids = torch.tensor([*prompt.tolist(), *sample.completion.token_ids.tolist()])
     images = sample.prompt.images.pictures if sample.prompt.images else ()
+    if isinstance(sample.completion, Episode):
+        images += sample.completion.images
     return model(ids[None], use_cache=False, **image_arguments(model, ids, images)).logits[0, len(prompt) - 1 : -1]

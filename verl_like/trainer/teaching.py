@@ -48,12 +48,14 @@ class Teaching:
     def _assigned(self, batch: Batch, samples: Sequence[Sample]) -> Batch:
         indices = []
         privileged = []
+        with_images = _groups_with_images(batch)
         for group, members in enumerate(groups_of(samples)):
             prompt = members[0].prompt
             index = self._teachers.index_for(prompt)
             teacher = self._teachers.members[index]
-            if batch.pictures and batch.pictures[group] and teacher.why_no_images:
+            if group in with_images and teacher.why_no_images:
                 raise RunError(f"{prompt.record}: an episode has an image, but {teacher.key} {teacher.why_no_images}.")
+            assert not teacher.settings.prompt_key or batch.prompt_lengths[group] == len(prompt.ids)
             indices.append(index)
             privileged.append(self._teachers.privileged_ids(teacher, prompt))
         batch = batch.with_samples(teachers=torch.tensor(indices)[batch.groups])
@@ -69,3 +71,9 @@ class Teaching:
             for sample, array in zip(samples.tolist(), log_probs.arrays, strict=True):
                 arrays[sample] = array
         return Rows(arrays)
+
+
+def _groups_with_images(batch: Batch) -> set[int]:
+    """In the prompt, or in a tool's reply."""
+    groups = {group for group, images in enumerate(batch.pictures) if images}
+    return groups | {int(batch.groups[sample]) for sample, images in enumerate(batch.reply_pictures) if images}
