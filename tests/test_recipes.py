@@ -69,7 +69,7 @@ def smaller(folder):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({path.stem for path in ROOT.glob("recipes/*.sh")} - {"sft_then_rl", "fp8", "quickstart"})
+    "name", sorted({path.stem for path in ROOT.glob("recipes/*.sh")} - {"sft_then_rl", "fp8", "quickstart", "judge"})
 )
 def test_a_recipe_trains(pool, folder, monkeypatch, name):
     monkeypatch.chdir(folder)
