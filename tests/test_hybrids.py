@@ -4,25 +4,33 @@ import subprocess
 import sys
 
 import numpy as np
+import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from support.batches import FULL_LOSS, assert_equal, plain_update, random_batch, whole
 from support.delta_kernels import GROUPS, random_inputs, segments_of
 from support.engines import assert_log_probs_are_right, generate, make_requests, paused_after, resumed, tokens_of
 from support.hybrids import HYBRIDS, assert_vllm_follows_training, native_engine, tiny_qwen
 from support.marks import slow_except
-from support.workers import inside, start_actor
+from support.models import VOCABULARY
+from support.runs import column, toy_settings, train, write_rows
+from support.vision import loaded_prompts, mini_batch, pictured_rows
+from support.workers import AnyGroup, OpenActor, inside, start_actor
+from verl_like.algorithms.losses import actor_loss
 from verl_like.models.admission import admit
 from verl_like.models.delta_layer import DeltaHeads
-from verl_like.models.plain import plain_model
+from verl_like.models.lora import Lora
+from verl_like.models.plain import plain_model, plain_outputs
 from verl_like.models.recurrence import Recurrence
 from verl_like.models.source import ModelSource
-from verl_like.planning.plan import Limits
+from verl_like.planning.plan import Limits, ModelPlan
 from verl_like.rollout.engine import Sampling
 from verl_like.rollout.native.admission import admit_to_native_engine
 
 SAMPLING = Sampling(ignore_eos=True)
+WITH_IMAGES = ("qwen3_5", "qwen3_5_moe", "qwen3_vl_moe")
 UNEVEN_HEADS = {"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_value_head_dim": 24}
 
 
@@ -80,11 +88,62 @@ def test_ulysses_splits_key_heads_that_the_ranks_do_not_divide(pool, family):
     assert_plain(actor, folder, whole(random_batch(prompt_lengths=(5, 1, 70, 2), n=2)))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_5"])
-def test_compiled_blocks_give_the_plain_gradient_and_compile_once(pool, family):
-    ranks = pool(1)
+@pytest.mark.parametrize("family", slow_except(WITH_IMAGES, "qwen3_5"))
+def test_images_give_the_plain_gradient_under_ulysses(pool, tmp_path, family):
     folder = tiny_qwen(family)
+    actor = start_actor(pool(2), folder, sequence_parallel=2, training=Limits(30))
+    assert_plain(actor, folder, mini_batch(loaded_prompts(folder, tmp_path, (1, 0, 2))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_adapters_on_the_delta_layers_get_pefts_gradients(pool, tmp_path, family):
+    torch.manual_seed(0)
+    folder = tiny_qwen(family)
+    config = peft.LoraConfig(r=3, target_modules=r".*linear_attn\.(in|out)_proj.*", init_lora_weights=False)
+    model = peft.get_peft_model(plain_model(folder), config).eval()
+    model.save_pretrained(tmp_path)
+    model = model.base_model.model
+    batch = whole(random_batch())
+    outputs = plain_outputs(model, batch, VOCABULARY)
+    actor_loss(outputs, batch.tokens, FULL_LOSS)[0].backward()
+    source = ModelSource(str(folder), lora=Lora(path=tmp_path))
+    plan = ModelPlan(shard_size=2, sequence_parallel=2, training=Limits(24))
+    actor = AnyGroup(pool(2), "actor", OpenActor, source, plan, FULL_LOSS, VOCABULARY, 1.0)
+    assert_equal(actor.backward(batch).tokens, outputs, 2e-5)
+    assert_equal(actor.gradients()[0], {name: p.grad for name, p in model.named_parameters() if p.requires_grad})
+
+
+@pytest.mark.parametrize("family", slow_except([*HYBRIDS, "qwen3_vl_moe"], "qwen3_5_moe"))
+def test_lora_a_critic_and_images_train_together_and_export(pool, tmp_path, family):
+    folder = tiny_qwen(family)
+    changes = {
+        "algorithm.adv_estimator": "gae",
+        "A.model": {"path": str(folder), "lora_rank": 4},
+        "A.actor": {"optim": {"lr": 1e-2}, "checkpoint": {"save_contents": ["hf_model"]}},
+        "critic.model.path": str(folder),
+        "data.max_prompt_length": 64,
+        "trainer.save_freq": 2,
+    }
+    if family in WITH_IMAGES:
+        changes["data.train_files"] = write_rows(tmp_path / "rows.jsonl", pictured_rows(tmp_path))
+    steps = train(pool(2), toy_settings(tmp_path, changes))
+    assert max(column(steps, "training/rollout_probs_diff_max")) < 1e-4
+    assert min(column(steps, "actor/grad_norm") + column(steps, "critic/grad_norm")) > 0
+
+    exported = tmp_path / "run/global_step_2/actor/huggingface"
+    before, after = (dict(plain_model(path).named_parameters()) for path in (folder, exported))
+    assert any(not torch.equal(before[name], after[name]) for name in before if "_attn." in name)
+    assert all((before[name] - after[name]).abs().max() < 0.1 for name in before)
+    published, written = (load_file(path / "model.safetensors") for path in (folder, exported))
+    shapes = {name: tensor.shape for name, tensor in published.items() if not name.startswith("mtp.")}
+    assert {name: tensor.shape for name, tensor in written.items()} == shapes
+
+
+@pytest.mark.slow
+def test_compiled_blocks_give_the_plain_gradient_and_compile_once(pool):
+    ranks = pool(1)
+    folder = tiny_qwen()
     actor = start_actor(ranks, folder, compile=True, keep_gathered=True, recomputed_layers=1, training=Limits(60))
 
     def compilations(rank):

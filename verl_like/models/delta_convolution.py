@@ -76,15 +76,16 @@ def _launch_by_part(
 @triton.jit
 def _own_tile(tokens, first_channel, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, TOKENS: tl.constexpr):
     """This program's tokens and channels, whether each exists, and their places in the part."""
-    token = (tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
+    token = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     within = tl.arange(0, PADDED_DIM)[None, :]
     column = tl.program_id(0) * DIM + within
-    return token, first_channel + column, token < tokens, within < DIM, token * tl.num_programs(0) * DIM + column
+    places = token[:, None] * tl.num_programs(0) * DIM + column
+    return token, first_channel + column, token < tokens, within < DIM, places
 
 
 @triton.jit
 def _tapped(mixed, row, sources, tap, token, channel, has_token, has_channel, TAPS: tl.constexpr):
-    source = tl.load(sources + token * TAPS + tap, has_token, -1)
+    source = tl.load(sources + token * TAPS + tap, has_token, -1)[:, None]
     return tl.load(mixed + source * row + channel, (source >= 0) & has_channel, 0.0).to(tl.float32)
 
 
@@ -110,7 +111,7 @@ def _activations(
     active = sums * tl.sigmoid(sums)
     if UNIT:
         active *= tl.rsqrt(tl.sum(active * active, 1) + EPSILON)[:, None]
-    tl.store(part + places, active, has_token & has_channel)
+    tl.store(part + places, active, has_token[:, None] & has_channel)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -121,7 +122,7 @@ def _sums_gradient(
 ):  # fmt: skip
     """Also gives its tokens' share of the weight's gradient."""
     token, channel, has_token, has_channel, places = _own_tile(tokens, first_channel, DIM, PADDED_DIM, TOKENS)
-    gradient = tl.load(for_part + places, has_token & has_channel, 0.0).to(tl.float32)
+    gradient = tl.load(for_part + places, has_token[:, None] & has_channel, 0.0).to(tl.float32)
     sums = _sums(mixed, row, by_tap, sources, token, channel, has_token, has_channel, CHANNELS, TAPS)
     sigmoid = tl.sigmoid(sums)
     if UNIT:
@@ -130,7 +131,7 @@ def _sums_gradient(
         along = tl.sum(gradient * active, 1)[:, None]
         gradient = (gradient - active * (along * inverse * inverse)) * inverse
     gradient *= sigmoid * (1 + sums * (1 - sigmoid))
-    tl.store(for_sums + token * CHANNELS + channel, gradient, has_token & has_channel)
+    tl.store(for_sums + token[:, None] * CHANNELS + channel, gradient, has_token[:, None] & has_channel)
     for_weight += tl.program_id(1).to(tl.int64) * TAPS * CHANNELS
     for tap in tl.static_range(TAPS):
         tapped = _tapped(mixed, row, sources, tap, token, channel, has_token, has_channel, TAPS)
@@ -143,14 +144,15 @@ def _inputs_gradient(
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, TOKENS: tl.constexpr, AT_ONCE: tl.constexpr,
 ):  # fmt: skip
     """From the tokens of an input's own segment that have read it."""
-    token = (tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
+    token = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     channel = (tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE))[None, :]
     has_channel = channel < CHANNELS
     gradient = tl.zeros([TOKENS, AT_ONCE], tl.float32)
     for later in tl.static_range(TAPS):
         reader = token + later
-        has_read = tl.load(depths + reader, reader < tokens, -1) >= later
+        has_read = tl.load(depths + reader, reader < tokens, -1)[:, None] >= later
         weight = tl.load(by_tap + (TAPS - 1 - later) * CHANNELS + channel, has_channel, 0.0).to(tl.float32)
-        gradient += tl.load(for_sums + reader * CHANNELS + channel, has_read & has_channel, 0.0).to(tl.float32) * weight
-    place = tl.load(places + token, token < tokens, 0)
-    tl.store(for_mixed + place * CHANNELS + channel, gradient, (token < tokens) & has_channel)
+        for_sum = tl.load(for_sums + reader[:, None] * CHANNELS + channel, has_read & has_channel, 0.0)
+        gradient += for_sum.to(tl.float32) * weight
+    place = tl.load(places + token, token < tokens, -1)[:, None]
+    tl.store(for_mixed + place * CHANNELS + channel, gradient, (place >= 0) & has_channel)

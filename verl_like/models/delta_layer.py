@@ -4,12 +4,16 @@ transformers has no interface for it as it has for attention, so these classes t
 parameters and submodules. What looks at other tokens goes through the forward pass's `recur` argument.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+# transformers imports flash-linear-attention with these models, which says so in every process without a GPU.
+warnings.filterwarnings("ignore", "Triton is not supported on current platform", module="fla")
 
 
 class DeltaHeads(NamedTuple):

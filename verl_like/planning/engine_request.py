@@ -86,7 +86,7 @@ def engine_request(
     name = forced_engine(config, hardware, shape, notes)
     name = name or _engine_name(config, hardware, shape, tensor_parallel, notes)
     dtype = rollout.dtype or compute_dtype(config, hardware)
-    if name == "vllm" and shape.delta.layers and dtype != "bfloat16":
+    if name == "vllm" and shape.delta.layers and dtype != "bfloat16" and not shape.traits.why_not_native:
         notes.append(f"Engine: native in place of vLLM, whose delta layers need {ROLLOUT}.dtype=bfloat16.")
         name = "native"
     if name in ("native", STOCK_ENGINE) and tensor_parallel > 1:

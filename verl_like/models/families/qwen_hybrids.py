@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -11,9 +10,6 @@ from torch import Tensor
 
 from verl_like.models.delta_layer import DeltaLayer, InterleavedDeltaLayer
 from verl_like.models.families.record import Family
-
-# transformers imports flash-linear-attention with these models, which says so in every process without a GPU.
-warnings.filterwarnings("ignore", "Triton is not supported on current platform", module="fla")
 
 
 def _replace_layers(kind: type[DeltaLayer], model: Any) -> None:

@@ -31,15 +31,14 @@ def step_in_place(inputs: DeltaInputs, states: Tensor, history: Tensor, rows: Te
 
 
 @triton.jit
-def _convolved(mixed, weight, history, length, channel, inside, stores, CHANNELS: tl.constexpr, TAPS: tl.constexpr):
-    """The new input takes the entry of one that no tap reaches any more, so other programs can still read the rest."""
+def _convolved(mixed, weight, history, length, channel, inside, CHANNELS: tl.constexpr, TAPS: tl.constexpr):
+    """The activation, and the new input."""
     newest = tl.load(mixed + channel, inside, 0.0)
     sums = newest.to(tl.float32) * tl.load(weight + channel * TAPS + TAPS - 1, inside, 0.0).to(tl.float32)
     for tap in tl.static_range(TAPS - 1):
         older = tl.load(history + (length + 1 + tap) % TAPS * CHANNELS + channel, inside, 0.0)
         sums += older.to(tl.float32) * tl.load(weight + channel * TAPS + tap, inside, 0.0).to(tl.float32)
-    tl.store(history + length % TAPS * CHANNELS + channel, newest, inside & stores)
-    return sums * tl.sigmoid(sums)
+    return sums * tl.sigmoid(sums), newest
 
 
 @triton.jit
@@ -67,16 +66,25 @@ def _step(
     mixed += index * mixed_row
     history += row * TAPS * CHANNELS
     of_query = head // (VALUES // KEYS) * KEY_DIM + key_channel
+    of_key = KEYS * KEY_DIM + of_query
     of_value = 2 * KEYS * KEY_DIM + head * VALUE_DIM + value_channel
-    is_first = (piece == 0) & (head % (VALUES // KEYS) == 0)  # of the programs that share this key head
-    query = _convolved(mixed, weight, history, length, of_query, in_key, is_first, CHANNELS, TAPS)
-    key = _convolved(mixed, weight, history, length, of_query + KEYS * KEY_DIM, in_key, is_first, CHANNELS, TAPS)
-    value = _convolved(mixed, weight, history, length, of_value, in_value, in_value, CHANNELS, TAPS)
+    query, query_input = _convolved(mixed, weight, history, length, of_query, in_key, CHANNELS, TAPS)
+    key, key_input = _convolved(mixed, weight, history, length, of_key, in_key, CHANNELS, TAPS)
+    value, value_input = _convolved(mixed, weight, history, length, of_value, in_value, CHANNELS, TAPS)
+    kept = tl.exp(tl.load(log_decay + index * VALUES + head))
+    own_strength = tl.load(strength + index * VALUES + head).to(tl.float32)
     query *= tl.rsqrt(tl.sum(query * query, 0) + EPSILON) * scale
     key *= tl.rsqrt(tl.sum(key * key, 0) + EPSILON)
 
-    state *= tl.exp(tl.load(log_decay + index * VALUES + head))
-    change = tl.load(strength + index * VALUES + head).to(tl.float32) * (value - tl.sum(state * key[None, :], 1))
+    state *= kept
+    change = own_strength * (value - tl.sum(state * key[None, :], 1))
     state += change[:, None] * key[None, :]
     tl.store(states, state, in_state)
     tl.store(output, tl.sum(state * query[None, :], 1), in_value)
+
+    # The new inputs take the entry that no tap reaches any more, so other programs can still read the rest.
+    history += length % TAPS * CHANNELS
+    is_first = (piece == 0) & (head % (VALUES // KEYS) == 0)  # of the programs that share this key head
+    tl.store(history + of_query, query_input, in_key & is_first)
+    tl.store(history + of_key, key_input, in_key & is_first)
+    tl.store(history + of_value, value_input, in_value)
