@@ -49,10 +49,16 @@ def _shrink(config: Any) -> None:
     config.floor_scale = 3
 
 
+def _vllm_arguments(config: Any) -> dict[str, Any]:
+    """vLLM disregards the config's entry, and tunes only if sequences can exceed 32,768 tokens."""
+    return {"override_generation_config": {"attn_temperature_tuning": config.attn_temperature_tuning}}
+
+
 LLAMA4 = Family(
     ("llama4", "llama4_text"),
     layer_types=("chunked_attention",),
     prepare=_prepare,
     shrink=_shrink,
+    vllm_arguments=_vllm_arguments,
     native_lacks="chunked attention",
 )

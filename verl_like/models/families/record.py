@@ -43,5 +43,7 @@ class Family:
     published_fields: Callable[[Any], dict[str, Any]] = _no_fields
     # Changes a config so that vLLM builds the same model from it. It may return a wrapper's text config.
     vllm_config: Callable[[Any], Any] = _same_config
+    # Of a text config: further arguments of `vllm.LLM`.
+    vllm_arguments: Callable[[Any], dict[str, Any]] = _no_fields
     # Of a model, and its named tensors as transformers saves them: those of the published checkpoints.
     published_tensors: Callable[[Any, NamedTensors], NamedTensors] = _same_tensors

@@ -18,6 +18,8 @@ def load_in_place(module: Any, tensors: Weights) -> set[str]:
     for part in module.modules():
         if "w13_weight" in dict(part.named_parameters(recurse=False)):  # a CPU's kernel lays the experts out anew
             part.quant_method.process_weights_after_loading(part)
+        if hasattr(part, "sinks") and part.sinks.is_cpu:  # a CPU's attention kernel takes no other type
+            part.sinks.data = part.sinks.data.bfloat16()
     return loaded
 
 

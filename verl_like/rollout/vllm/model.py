@@ -68,11 +68,20 @@ class VllmModel:
         dtype = getattr(torch, self._plan.dtype)
         buffers = stored_buffers(self._skeleton)
         cast = ((name, tensor if name in buffers else tensor.to(dtype)) for name, tensor in weights)
+        constants = _scalar_constants(self.module)
         with set_current_vllm_config(engine.vllm_config):
             initialize_layerwise_reload(self.module)
             loaded = self.module.load_weights(self._as_vllm_reads(cast))
             finalize_layerwise_reload(self.module, engine.model_config)
+        for name, value in constants.items():
+            self.module.get_buffer(name).copy_(value)
         return loaded
+
+
+def _scalar_constants(model: Any) -> dict[str, Tensor]:
+    """Reloading leaves garbage in those that lie beside a parameter, such as the scale of Gemma 4's router."""
+    stored = model.state_dict().keys()
+    return {name: buffer.clone() for name, buffer in model.named_buffers() if buffer.ndim == 0 and name not in stored}
 
 
 def _mask_spare_ids(vocabulary: int, module: Any, inputs: Any, logits: Tensor | None) -> None:

@@ -1,4 +1,4 @@
-"""The changes to a checkpoint's config that make vLLM build the model which the trainer holds."""
+"""The arguments that make vLLM build the model which the trainer holds."""
 
 from functools import partial
 from typing import Any
@@ -6,6 +6,11 @@ from typing import Any
 from verl_like.models.families import family_of
 from verl_like.models.quantized import drop_quantization
 from verl_like.models.source import ModelSource
+
+
+def family_arguments(source: ModelSource) -> dict[str, Any]:
+    config = source.config()
+    return family_of(config).vllm_arguments(config.get_text_config())
 
 
 def config_overrides(source: ModelSource, max_length: int) -> Any:
