@@ -9,10 +9,12 @@ from transformers import AutoConfig, AutoProcessor
 
 from verl_like.batch import Batch
 from verl_like.images import EncodedImage
+from verl_like.models.transformers_private import restore_config_classes
 from verl_like.models.wrappers import body_of, language_model_factory
 
 
 def plain_model(folder: Path | str) -> Any:
+    restore_config_classes()
     factory = language_model_factory(AutoConfig.from_pretrained(folder))
     # By default, newer versions of transformers replace layers with kernels that they fetch from the hub.
     return factory.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", use_kernels=False).eval()

@@ -33,6 +33,7 @@ from verl_like.models.rotary import fix_frequencies
 from verl_like.models.routers import route_in_float32
 from verl_like.models.shape import shape_of
 from verl_like.models.shrinking import shrunken
+from verl_like.models.transformers_private import restore_config_classes
 from verl_like.models.unsupported import why_unpackable, why_untrainable
 from verl_like.models.vision import Vision, has_vision
 from verl_like.models.wrappers import encoders, is_wrapper, language_model_factory, remove_encoders
@@ -123,6 +124,7 @@ class ModelSource:
         return quantization_of(self._stored_config())
 
     def _stored_config(self) -> Any:
+        restore_config_classes()
         folder = self.folder()
         try:
             model_type = PreTrainedConfig.get_config_dict(folder)[0].get("model_type", "")

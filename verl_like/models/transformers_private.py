@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from transformers import CONFIG_MAPPING
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
@@ -23,6 +24,13 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+
+
+def restore_config_classes() -> None:
+    """vLLM registers classes of its own for some of transformers' model types, from which no model can be built."""
+    for model_type, registered in list(CONFIG_MAPPING._extra_content.items()):
+        if model_type in CONFIG_MAPPING._mapping and registered.__module__.startswith("vllm."):
+            del CONFIG_MAPPING._extra_content[model_type]
 
 
 def checkpoint_names(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

@@ -95,7 +95,8 @@ def fill(model: Any, weights: Weights) -> None:
 
 def published_weights(model: Any, weights: Weights) -> Weights:
     """`weights` as the family's checkpoints hold them, and as other programs read them."""
-    return family_of(model.config).published_tensors(model, checkpoint_names(model, weights))
+    family = family_of(model.config)
+    return family.published_tensors(model, weights if family.saved_as_in_memory else checkpoint_names(model, weights))
 
 
 def stored_buffers(model: Any) -> dict[str, Tensor]:

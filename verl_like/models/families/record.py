@@ -45,5 +45,6 @@ class Family:
     vllm_config: Callable[[Any], Any] = _same_config
     # Of a text config: further arguments of `vllm.LLM`.
     vllm_arguments: Callable[[Any], dict[str, Any]] = _no_fields
+    saved_as_in_memory: bool = False  # its checkpoints hold fused experts, which transformers would cut up on saving
     # Of a model, and its named tensors as transformers saves them: those of the published checkpoints.
     published_tensors: Callable[[Any, NamedTensors], NamedTensors] = _same_tensors
