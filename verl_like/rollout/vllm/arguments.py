@@ -6,13 +6,14 @@ import torch
 
 from verl_like.config.rollout import RolloutConfig
 from verl_like.errors import InputError
+from verl_like.models.families import family_of
 from verl_like.models.source import ModelSource
 from verl_like.models.vision import has_vision
 from verl_like.models.wrappers import is_wrapper
 from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.buckets import batch_sizes
-from verl_like.rollout.vllm.overrides import config_overrides
+from verl_like.rollout.vllm.overrides import config_overrides, family_arguments
 
 # The major versions on which vLLM's first choice is its own, prebuilt FlashAttention.
 FLASH_ATTENTION_CAPABILITIES = (8, 9, 12)
@@ -24,7 +25,7 @@ def llm_arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: Rol
 
     on_gpu = rank.device.type == "cuda"
     users_arguments = _users_arguments(config)
-    arguments = _common_arguments(source, plan, config, on_gpu)
+    arguments = _common_arguments(source, plan, config, on_gpu) | family_arguments(source)
     if on_gpu:
         arguments |= kernel_arguments(torch.cuda.get_device_capability(rank.device)[0])
     if bursts.SUPPORTED:
@@ -43,6 +44,12 @@ def llm_arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: Rol
         arguments["enable_return_routed_experts"] = True
     if config.keep_sampling_mask:
         arguments["max_logprobs"] = -1
+    if "linear_attention" in family_of(source.config()).layer_types:
+        arguments |= {
+            "enable_prefix_caching": False,  # experimental for recurrent states, which a burst would leave behind
+            "gdn_prefill_backend": "triton",  # FlashInfer's needs nvcc
+            "mamba_ssm_cache_dtype": "float32",  # as in the trainer and the plan; Qwen3-Next's config does not say so
+        }
     if plan.quantization == "int8":
         from verl_like.rollout.vllm.int8 import NAME
 
