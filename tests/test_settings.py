@@ -57,7 +57,7 @@ def test_prefixes_spellings_and_repeats():
         (f"{A}.actor.ppo_mini_batch_size=2000", "exceeds data.train_batch_size=1024"),
         (f"{A}.actor.strategy=veomni", "always uses FSDP2"),
         (f"{A}.rollout=1", "is a group of settings"),
-        ("trainer.resume_from_path=x", "resume_mode=resume_path"),
+        ("trainer.resume_from_path=run/global_step_3", "resume_mode=resume_path"),
         ("trainer.forward_env=[NO_SUCH_VARIABLE]", "not set in this shell"),
         ("+ray_kwargs.ray_init.runtime_env.env_vars.CUDA_VISIBLE_DEVICES=0", "is set per worker"),
         ("critic.optim.lr=${no.such.key}", "no.such.key"),
