@@ -52,7 +52,7 @@ SETTINGS = {
     f"{A}.rollout.name": "native",
     "trainer.n_gpus_per_node": 1,
     "trainer.val_before_train": False,
-    "trainer.total_training_steps": 20,
+    "trainer.total_training_steps": 15,
     "trainer.save_freq": 5,
     "trainer.default_local_dir": str(FOLDER / "run"),
 }
@@ -125,7 +125,9 @@ def main() -> None:
     rows = [json.dumps({"prompt": chat}) + "\n" for chat in chats_on(TRAINING_TOPICS)]
     (FOLDER / "train.jsonl").write_text("".join(rows))
     config = load_config(SETTINGS | parse_settings(sys.argv[1:]))
-    run(config, PpoJob)
+    status = run(config, PpoJob)
+    if status:
+        sys.exit(status)
     print_curve(config)
 
 
