@@ -125,7 +125,7 @@ def _other_problems(config: Config) -> Iterator[str]:
         yield "Set both data.custom_cls.path and data.custom_cls.name, or neither."
     if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
         yield "trainer.resume_mode=resume_path needs trainer.resume_from_path."
-    if trainer.resume_from_path and trainer.resume_mode != "resume_path":
+    if "global_step_" in (trainer.resume_from_path or "") and trainer.resume_mode != "resume_path":
         yield "trainer.resume_from_path is read only with trainer.resume_mode=resume_path."
     for name in trainer.forward_env:
         if name not in os.environ:
@@ -148,6 +148,8 @@ def _warnings(config: Config) -> Iterator[str]:
     shaping = config.reward.reward_kwargs
     if shaping.overlong_buffer_cfg.enable and shaping.overlong_buffer_cfg.len > (shaping.max_resp_len or 0):
         yield f"The overlong buffer is longer than a response's {shaping.max_resp_len} tokens, so all are penalised."
+    if config.trainer.resume_from_path and config.trainer.resume_mode != "resume_path":  # it names no checkpoint
+        yield "No effect: trainer.resume_from_path, without trainer.resume_mode=resume_path."
     if config.data.gen_batch_size not in (None, config.prompts_per_round):
         yield "No effect: data.gen_batch_size, without algorithm.filter_groups.enable=true."
     truncates = rollout.top_k > 0 or rollout.top_p < 1 or rollout.min_p > 0
