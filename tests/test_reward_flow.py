@@ -5,6 +5,7 @@ from concurrent.futures import wait
 
 import pytest
 
+from support.rewards import outcomes_of, scored
 from verl_like.config.load import load_part
 from verl_like.errors import RunError
 from verl_like.rewards.dispatcher import ASYNC_CALLS_PER_PROCESS
@@ -93,12 +94,12 @@ def test_a_waiting_response_can_be_cancelled_and_closing_ends_the_others(rewards
 
 def test_a_flush_is_one_batch_in_the_given_order_without_what_was_cancelled(rewards):
     pool = rewards("def compute_score(ground_truths, solution_strs): return [{'score': 0, 'batch': ground_truths}] * 3")
-    futures = {number: pool.submit(attempt(number), (number,)) for number in (5, 2, 7, 0, 3, 6, 1)}
+    futures = {number: pool.submit(attempt(number)) for number in (5, 2, 7, 0, 3, 6, 1)}
     futures[2].cancel()
     pool.flush([futures[7], futures[5], futures[6]])
     assert futures[5].result(PATIENCE).extras["batch"] == [7, 5, 6]
     assert not futures[0].done()
-    pool.flush()
+    pool.flush([futures[0], futures[1], futures[2], futures[3]])
     assert futures[3].result(PATIENCE).extras["batch"] == [0, 1, 3]
 
 
@@ -164,11 +165,11 @@ def compute_score(ground_truth):
         ("deep", "Recursion"),
     ]:
         with pytest.raises(RunError) as raised:
-            pool.collect([(attempt(truth), pool.submit(attempt(truth)))])
+            outcomes_of(pool, [attempt(truth)])
         assert expected in str(raised.value)
         assert str(raised.value).replace("\n", "").isprintable()
         assert len(str(raised.value)) < 5000
-    pool.collect([(attempt(), pool.submit(attempt("returns")))])
+    scored(load_part({}), pool, [attempt("returns")])
     assert r"it returned \x1b[2J" in messages.messages[-1]
     assert len(messages.messages[-1]) < 500
 
@@ -189,6 +190,6 @@ judge = Judge()
     pool = rewards(code, ["by_name", "judge"])
     pool.trainer_state = TrainerState(global_step=3, max_steps=4)
     attempts = [attempt(completions="a", completion_ids=[7] * level, level=level) for level in (1, 2)]
-    first, second = pool.collect([(each, pool.submit(each)) for each in attempts])
+    first, second = outcomes_of(pool, attempts)
     assert (first.score, first.extras) == (1.75, {"tokens": 1, "by_name": 0.75, "step": 3, "judge": 1})
     assert (second.score, second.extras) == (2, {"tokens": 2, "step": 3, "judge": 2})

@@ -9,6 +9,7 @@ import sys
 import psutil
 import pytest
 
+from support.rewards import outcomes_of, scored
 from verl_like.config.load import load_part
 from verl_like.errors import Abandoned, InputError, RunError
 from verl_like.rewards.outcome import Attempt
@@ -31,7 +32,7 @@ def scorer(tmp_path):
 
             def score(truths):
                 attempts = [Attempt(f"row {i + 1}", "toy", "text", truth, {}) for i, truth in enumerate(truths)]
-                return pool.collect([(attempt, pool.submit(attempt)) for attempt in attempts])
+                return outcomes_of(pool, attempts)
 
             return score
 
@@ -174,9 +175,6 @@ def test_a_failure_during_a_preemption_drops_the_step_and_does_not_end_the_run(t
 
     (tmp_path / "reward.py").write_text("def compute_score(solution_str): raise OSError('its child was terminated')")
     settings = {"custom_reward_function.path": str(tmp_path / "reward.py"), "on_error": "stop", "num_workers": 1}
-    attempt = Attempt("row 1", "toy", "text", None, {})
-    with contextlib.closing(RewardPool(load_part({"reward": settings}).reward)) as rewards:
-        outcome = rewards.submit(attempt)
-        assert outcome.result().failure == "error"
-        with pytest.raises(Abandoned):
-            rewards.collect([(attempt, outcome)], asked_to_stop)
+    config = load_part({"reward": settings})
+    with contextlib.closing(RewardPool(config.reward)) as rewards, pytest.raises(Abandoned):
+        scored(config, rewards, [Attempt("row 1", "toy", "text", None, {})], check_stop=asked_to_stop)

@@ -13,6 +13,8 @@ from typing import Any
 
 # Each of verl's modules, and the one of ours whose names it offers.
 MODULES = {
+    "verl": "verl_like.rewards.data_proto",
+    "verl.protocol": "verl_like.rewards.data_proto",
     "verl.utils.reward_score": "verl_like.rewards.scorers",
     "verl.utils.reward_score.geo3k": "verl_like.rewards.scorers.geo3k",
     "verl.utils.reward_score.gsm8k": "verl_like.rewards.scorers.gsm8k",
@@ -21,6 +23,10 @@ MODULES = {
     "verl.utils.reward_score.math_reward": "verl_like.rewards.scorers.math_boxed",
     "verl.utils.reward_score.math_verify": "verl_like.rewards.scorers.math_verify",
     "verl.utils.reward_score.search_r1_like_qa_em": "verl_like.rewards.scorers.search_qa",
+    "verl.workers.reward_manager": "verl_like.rewards.managers",
+    "verl.workers.reward_manager.abstract": "verl_like.rewards.managers",
+    "verl.experimental.reward_loop.reward_manager": "verl_like.rewards.managers",
+    "verl.experimental.reward_loop.reward_manager.base": "verl_like.rewards.managers",
     "verl.utils.dataset": "verl_like.data.custom",
     "verl.utils.dataset.rl_dataset": "verl_like.data.custom",
     "verl.tools.base_tool": "verl_like.agents.tools",
@@ -28,6 +34,7 @@ MODULES = {
     "verl.tools.utils.function_tool": "verl_like.agents.tools",
     "verl.tools.schemas": "verl_like.agents.schemas",
     "verl.tools.gsm8k_tool": "verl_like.agents.gsm8k",
+    "verl.tools.sandbox_fusion_tools": "verl_like.agents.python_tool",
     "verl.interactions.base": "verl_like.agents.interactions",
     "verl.interactions.gsm8k_interaction": "verl_like.agents.gsm8k",
     "verl.experimental.agent_loop": "verl_like.agents.loops",

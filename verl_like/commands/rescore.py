@@ -15,6 +15,8 @@ from verl_like.errors import InputError
 from verl_like.results.dump_reader import read_dump
 from verl_like.rewards.function import RewardFunction
 from verl_like.rewards.outcome import Attempt, with_overlong_penalty
+from verl_like.rewards.resources import resources_of
+from verl_like.rewards.router import Router
 
 NO_TIME_LIMIT = 1e9
 
@@ -25,8 +27,13 @@ def main(arguments: list[str]) -> int:
         print(__doc__)
         return 0
     path = Path(arguments[0]).expanduser()
-    config = load_part(parse_settings(arguments[1:], __doc__)).reward
-    function = RewardFunction(config.model_copy(update={"timeout": NO_TIME_LIMIT}))
+    settings = load_part(parse_settings(arguments[1:], __doc__))
+    config = settings.reward
+    router = Router.to_server(config) if config.judge.url else None
+    resources = resources_of(settings, settings.actor_rollout_ref.model.path, router.access if router else None)
+    function = RewardFunction(config.model_copy(update={"timeout": NO_TIME_LIMIT}), resources=resources)
+    if router:
+        router.needs_key = not function.needs.takes_address
     rows = read_dump(path)
     for row in rows:
         if function.style == "trl" and "row" not in row:
@@ -38,8 +45,8 @@ def main(arguments: list[str]) -> int:
     scores = []
     changed = 0
     for row, attempt, outcome in zip(rows, attempts, function(attempts), strict=True):
-        length = attempt.extra_info.get("response_length", 0)
-        outcome = with_overlong_penalty(outcome, length, config.reward_kwargs)
+        if not config.reward_manager.is_users:
+            outcome = with_overlong_penalty(outcome, attempt.extra_info.get("response_length", 0), config.reward_kwargs)
         old_score = row.get("score")
         if outcome.failure:
             print(f"{attempt.origin}: was {old_score}, {outcome.detail}")
@@ -49,6 +56,8 @@ def main(arguments: list[str]) -> int:
             changed += 1
         if outcome.score is not None:
             scores.append(outcome.score)
+    if router:
+        router.warn_of_failures()
     failed = len(rows) - len(scores)
     mean = f"{fmean(scores):.6g}" if scores else "none"
     print(f"{len(rows)} responses, {changed} changed, {failed} failed; mean score {mean}")

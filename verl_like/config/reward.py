@@ -134,6 +134,21 @@ class RewardConfig(Section):
         return self.batch_timeout or max(BATCH_SECONDS, self.timeout)
 
     @property
+    def calls_at_once(self) -> int | None:
+        """A call that waited at the judge's router would use up its time there."""
+        if self.max_concurrent:
+            return self.max_concurrent
+        if self.reward_manager.name == "rate_limited":
+            return 1
+        return self.judge.max_concurrent if self.judge.url else None
+
+    @property
+    def seconds_between_calls(self) -> float:
+        for_requests = 60 / self.max_rpm if self.max_rpm else 0.0
+        for_tokens = 60 * self.estimated_tokens_per_request / self.max_tpm if self.max_tpm else 0.0
+        return max(for_requests, for_tokens)
+
+    @property
     def patience(self) -> float:
         """Seconds to wait for a server. Less than `timeout`, so that an outage is known as one."""
         return PATIENCE_SHARE * self.timeout

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import queue
 import threading
@@ -17,6 +18,7 @@ from verl_like.errors import InputError, summary
 from verl_like.rewards.event_loop import NO_JOB
 from verl_like.rewards.outcome import Attempt, Outcome, TrainerState
 from verl_like.rewards.process import Job, Message, Reply, ScoringProcess
+from verl_like.rewards.resources import Resources
 from verl_like.rewards.signature import BATCHED, KEY, Needs, time_limit
 
 ASYNC_CALLS_PER_PROCESS = 64
@@ -70,8 +72,9 @@ class _Load:
 class Dispatcher:
     """Waits until the first process has loaded the function, and raises `InputError` if it cannot."""
 
-    def __init__(self, config: RewardConfig, environment: dict[str, str]) -> None:
+    def __init__(self, config: RewardConfig, resources: Resources, environment: dict[str, str]) -> None:
         self._config = config
+        self._resources = resources
         self._environment = environment
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._closing = threading.Lock()
@@ -82,6 +85,7 @@ class Dispatcher:
         self._waiting: deque[_Ticket] = deque()
         self._suspects: deque[_Ticket] = deque()  # they wait for a process of their own
         self._process_count = 1  # until the function's style is known
+        self._next_call_at = 0.0  # under a limit on the rate
         self._job_numbers = itertools.count()
         self._start_process()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -145,7 +149,7 @@ class Dispatcher:
         def deliver(process: ScoringProcess, message: Message) -> None:
             self._inbox.put(partial(self._receive, process, message))
 
-        self._processes[ScoringProcess(self._config, self._environment, deliver)] = _Load()
+        self._processes[ScoringProcess(self._config, self._resources, self._environment, deliver)] = _Load()
 
     def _start_missing_processes(self) -> None:
         while len(self._processes) < self._process_count:
@@ -203,8 +207,7 @@ class Dispatcher:
         if not self._waiting and not self._suspects:
             return
         self._start_missing_processes()
-        room = ASYNC_CALLS_PER_PROCESS if self._loaded.result().style == "async" else 1
-        while open_processes := self._processes_with_room(room):
+        while self._may_call() and (open_processes := self._processes_with_room(self._room())):
             process = min(open_processes, key=lambda process: len(self._processes[process].tickets))
             if self._suspects and not self._processes[process].tickets:
                 self._send(process, self._suspects.popleft())
@@ -212,6 +215,16 @@ class Dispatcher:
                 self._send(process, self._waiting.popleft())
             else:
                 return
+
+    def _may_call(self) -> bool:
+        running = sum(len(load.tickets) for load in self._processes.values())
+        return running < (self._config.calls_at_once or math.inf) and time.monotonic() >= self._next_call_at
+
+    def _room(self) -> int:
+        """The calls that one process takes at once."""
+        if self._loaded.result().style != "async":
+            return 1
+        return self._config.calls_at_once or ASYNC_CALLS_PER_PROCESS
 
     def _processes_with_room(self, room: int) -> list[ScoringProcess]:
         processes = []
@@ -228,6 +241,9 @@ class Dispatcher:
         job = Job(next(self._job_numbers), attempts, ticket.trainer_state)
         self._processes[process].tickets[job.number] = ticket
         process.send(job)
+        # This thread may have looked a little late, which must not lower the rate.
+        due_at = max(self._next_call_at, time.monotonic() - CHECK_SECONDS)
+        self._next_call_at = due_at + self._config.seconds_between_calls
 
 
 def _process_count(config: RewardConfig, needs: Needs) -> int:

@@ -10,10 +10,13 @@ from typing import Any
 
 from verl_like.config.reward import RewardConfig
 from verl_like.rewards.event_loop import JobLoop
+from verl_like.rewards.judge import Judge
+from verl_like.rewards.managers import manager_function
 from verl_like.rewards.missing_keys import failed_lookup
 from verl_like.rewards.outcome import Attempt, Outcome, TrainerState, plain
-from verl_like.rewards.scorers import default_compute_score
-from verl_like.rewards.signature import BATCHED, KEY, VERL_ARGUMENTS, Signature, needs_of, time_limit
+from verl_like.rewards.resources import Resources
+from verl_like.rewards.scorers import code, default_compute_score, score_without_blocking
+from verl_like.rewards.signature import BATCHED, KEY, ROUTER_ADDRESS, VERL_ARGUMENTS, Signature, needs_of, time_limit
 from verl_like.user_code import load_object
 
 NOT_APPLICABLE = Outcome.of(None)
@@ -22,15 +25,24 @@ NOT_APPLICABLE = Outcome.of(None)
 class RewardFunction:
     """All the functions of the settings as one. They share one loop, because the clients they keep are bound to it."""
 
-    def __init__(self, config: RewardConfig, loop: JobLoop | None = None) -> None:
-        custom = config.custom_reward_function
+    def __init__(self, config: RewardConfig, loop: JobLoop | None = None, resources: Resources | None = None) -> None:
+        resources = resources or Resources()
         self._loop = loop or JobLoop()
-        self._weights = custom.weights
+        self._weights = config.custom_reward_function.weights
+        code.use_settings(config)
         self._parts = []
-        for name in custom.name:
-            function = load_object(custom.path, name, KEY) if custom.path else default_compute_score
-            self._parts.append(_Part(function, name, config, self._loop))
+        for name in config.custom_reward_function.name:
+            function = _loaded(config, name)
+            if config.reward_manager.is_users:
+                asyncio.set_event_loop(self._loop)
+                function = manager_function(config, resources, function)
+                keywords = {}
+            else:
+                keywords = _judge_arguments(function, config, resources) | config.custom_reward_function.reward_kwargs
+            self._parts.append(_Part(function, Signature(function, name, config, keywords), config, self._loop))
         self.needs = needs_of([part.signature for part in self._parts])
+        if config.reward_manager.is_users:
+            self.needs = replace(self.needs, takes_address=self.needs.style == "async")
         self.style = self.needs.style
 
     def __call__(self, attempts: list[Attempt], state: TrainerState | None = None) -> list[Outcome]:
@@ -109,8 +121,8 @@ class _Call:
 class _Part:
     """One of the functions."""
 
-    def __init__(self, function: Callable[..., Any], name: str, config: RewardConfig, loop: JobLoop) -> None:
-        self.signature = Signature(function, name, config)
+    def __init__(self, function: Callable[..., Any], signature: Signature, config: RewardConfig, loop: JobLoop) -> None:
+        self.signature = signature
         self._function = function
         self._loop = loop
         self._batched = self.signature.style in BATCHED
@@ -206,6 +218,32 @@ class _Part:
         future = self._loop.create_future()
         future.set_result(outcomes)
         return future
+
+
+def _loaded(config: RewardConfig, name: str) -> Callable[..., Any]:
+    if config.custom_reward_function.path:
+        return load_object(config.custom_reward_function.path, name, KEY)
+    if config.sandbox_fusion.url and not config.reward_manager.is_users:
+        return score_without_blocking
+    return default_compute_score
+
+
+def _judge_arguments(function: Callable[..., Any], config: RewardConfig, resources: Resources) -> dict[str, Any]:
+    """Those that the function takes. As in verl, `**kwargs` takes the address and the tokenizer."""
+    access = resources.judge
+    if access is None or not callable(function):
+        return {}
+    parameters = inspect.signature(function).parameters
+    arguments: dict[str, Any] = {}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if "judge" in parameters:
+        arguments["judge"] = Judge(access, config.judge.parameters)
+        takes_any = False
+    if takes_any or ROUTER_ADDRESS in parameters:
+        arguments[ROUTER_ADDRESS] = access.address
+    if takes_any or "reward_model_tokenizer" in parameters:
+        arguments["reward_model_tokenizer"] = access.load_tokenizer()
+    return arguments
 
 
 def _with_prompt(attempt: Attempt) -> Attempt:

@@ -13,6 +13,14 @@ Failure = Literal["timeout", "error", "invalid", "outage", "fatal"]
 TRAJECTORY = "_trajectory"  # the entry of `Attempt.row` that a reward manager class asks for
 
 
+class Outage(Exception):
+    """A judge or a sandbox gave no usable answer. That says nothing about the response, so it is never a score."""
+
+
+class Unusable(Outage):
+    """Nor would it answer later: a key is wrong, for instance. The run stops."""
+
+
 @dataclass(frozen=True)
 class Attempt:
     """One response, with what its row says."""
@@ -58,6 +66,8 @@ class Outcome:
 
     @classmethod
     def raised(cls, error: BaseException, failed_lookup: str | None = None) -> "Outcome":
+        if isinstance(error, Outage):
+            return cls(failure="fatal" if isinstance(error, Unusable) else "outage", detail=str(error))
         return cls(failure="error", detail=f"it raised:\n{users_traceback(error)}", failed_lookup=failed_lookup)
 
 

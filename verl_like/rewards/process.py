@@ -18,6 +18,7 @@ from verl_like.config.reward import RewardConfig
 from verl_like.errors import InputError
 from verl_like.rewards.activity import Activity
 from verl_like.rewards.outcome import Attempt, Outcome, TrainerState
+from verl_like.rewards.resources import Resources
 from verl_like.rewards.signature import Needs
 
 SERVER = "verl_like.rewards.server"
@@ -45,7 +46,11 @@ class ScoringProcess:
     """No method waits for the process, so one that hangs holds up no other. `deliver` is called from a thread."""
 
     def __init__(
-        self, config: RewardConfig, environment: dict[str, str], deliver: Callable[["ScoringProcess", Message], None]
+        self,
+        config: RewardConfig,
+        resources: Resources,
+        environment: dict[str, str],
+        deliver: Callable[["ScoringProcess", Message], None],
     ) -> None:
         self.started_at = time.monotonic()
         self._deliver = deliver
@@ -62,7 +67,7 @@ class ScoringProcess:
                 start_new_session=True,
             )
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._outbox.put(pickle.dumps(config))
+        self._outbox.put(pickle.dumps((config, resources)))
         threading.Thread(target=self._write, daemon=True).start()
         threading.Thread(target=self._read, daemon=True).start()
 

@@ -1,6 +1,7 @@
 """The program of a scoring process. It runs the reward function in its main thread, and answers each job as it ends.
 
-It first receives the settings, and answers with `Needs` or an `InputError`. Then each `Job` gets a `Reply`.
+It first receives the settings and the `Resources`, and answers with `Needs` or an `InputError`.
+Then each `Job` gets a `Reply`.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ from verl_like.rewards.event_loop import NO_JOB, JobLoop
 from verl_like.rewards.function import RewardFunction
 from verl_like.rewards.outcome import Outcome
 from verl_like.rewards.process import Job, Reply
+from verl_like.rewards.resources import Resources
 from verl_like.rewards.signature import time_limit
 from verl_like.signals import leave_stopping_to_driver
 
@@ -26,11 +28,11 @@ ORPHAN_SECONDS = 15.0  # after the time limit, by when a living driver would hav
 
 
 class Server:
-    def __init__(self, pipe: Connection, activity: Activity, config: RewardConfig) -> None:
+    def __init__(self, pipe: Connection, activity: Activity, config: RewardConfig, resources: Resources) -> None:
         self._pipe = pipe
         self._activity = activity
         self._loop = JobLoop(self._report)
-        self._function = RewardFunction(config, self._loop)
+        self._function = RewardFunction(config, self._loop, resources)
         self._limit = time_limit(config, self._function.style)
         self._watchdog_set_at = -HEARTBEAT_SECONDS
         self._tasks: set[asyncio.Task[list[Outcome]]] = set()  # the loop itself keeps only weak references
@@ -75,9 +77,9 @@ class Server:
 def main(pipe_descriptor: int, activity_descriptor: int) -> None:
     leave_stopping_to_driver()
     pipe = Connection(pipe_descriptor)
-    config = pipe.recv()
+    config, resources = pipe.recv()
     try:
-        server = Server(pipe, Activity(activity_descriptor), config)
+        server = Server(pipe, Activity(activity_descriptor), config, resources)
     except InputError as error:
         pipe.send(error)
         return

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from verl_like.config.reward import RewardConfig
 from verl_like.errors import InputError
-from verl_like.rewards.outcome import TimeLimit
+from verl_like.rewards.judge import Judge
+from verl_like.rewards.outcome import TRAJECTORY, TimeLimit
 
 KEY = "reward.custom_reward_function.path"
 
@@ -22,6 +23,7 @@ TRL_ARGUMENTS = ("prompts", "completions", "completion_ids")
 RESPONSE_ARGUMENTS = ("solution_str", "solution_strs", "extra_info", "extra_infos")
 # These have one value for the whole call, and come from no row.
 CALL_ARGUMENTS = ("trainer_state", "log_extra", "log_metric")
+ROUTER_ADDRESS = "reward_router_address"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Needs:
     style: Style
     optional: frozenset[str]  # arguments that come from the row, if it has them
     required: dict[str, str]  # arguments that must come from the row, each with the name of a function that asks
+    takes_judge: bool = False
+    takes_address: bool = False  # the router's, as functions that were written for verl do
 
 
 def needs_of(signatures: Sequence["Signature"]) -> Needs:
@@ -41,7 +45,9 @@ def needs_of(signatures: Sequence["Signature"]) -> Needs:
     for signature in signatures:
         optional.update(signature.optional)
         required.update(dict.fromkeys(signature.required, signature.name))
-    return Needs(min(styles, key=by_precedence.index), frozenset(optional), required)
+    takes_judge = any(signature.takes_judge for signature in signatures)
+    takes_address = any(signature.takes_address for signature in signatures)
+    return Needs(min(styles, key=by_precedence.index), frozenset(optional), required, takes_judge, takes_address)
 
 
 def time_limit(config: RewardConfig, style: Style) -> TimeLimit:
@@ -52,11 +58,13 @@ def time_limit(config: RewardConfig, style: Style) -> TimeLimit:
 
 
 class Signature:
-    """Refuses a function that no row could make callable."""
+    """Refuses a function that no row could make callable. It gets the same `keywords` in every call."""
 
-    def __init__(self, function: Callable[..., Any], name: str, config: RewardConfig) -> None:
+    def __init__(self, function: Callable[..., Any], name: str, config: RewardConfig, keywords: dict[str, Any]) -> None:
         self.name = name
-        self._keywords = config.custom_reward_function.reward_kwargs
+        self._keywords = keywords
+        self.takes_judge = isinstance(keywords.get("judge"), Judge)
+        self.takes_address = ROUTER_ADDRESS in keywords
         try:
             signature = inspect.signature(function)
         except (TypeError, ValueError) as error:
@@ -64,7 +72,9 @@ class Signature:
         self._parameters = [value for key, value in signature.parameters.items() if key not in self._keywords]
         self._names = {parameter.name for parameter in self._parameters}
         self.style = self._style(function, config)
-        self.by_position = config.reward_manager.name == "prime" and self.style not in BATCHED
+        self.by_position = (
+            config.reward_manager.name == "prime" and self.style not in BATCHED and not config.reward_manager.is_users
+        )
 
         further = self._further_parameters()
         # In `score(solution, answer)`, the first is meant to be the response, even if there is a column of that name.
@@ -102,6 +112,8 @@ class Signature:
         return [], usual | named
 
     def _style(self, function: Callable[..., Any], config: RewardConfig) -> Style:
+        if TRAJECTORY in self._names:  # a manager class, whose form decides
+            return "async" if is_async(function) else "batch"
         if "completions" in self._names:
             return "trl"
         if config.reward_manager.name == "batch" or "solution_strs" in self._names:

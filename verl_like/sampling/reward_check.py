@@ -11,8 +11,9 @@ from verl_like.config import Config
 from verl_like.data.prompts import Prompt, Prompts
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import InputError, excerpt
+from verl_like.rewards.outcome import TRAJECTORY
 from verl_like.rewards.pool import RewardPool
-from verl_like.rewards.signature import KEY
+from verl_like.rewards.signature import KEY, ROUTER_ADDRESS
 from verl_like.rollout.engine import Completion
 from verl_like.sampling.attempts import BUILT_IN_ARGUMENTS, Attempts
 
@@ -25,14 +26,18 @@ def check_reward(config: Config, tokenizer: Tokenizer, rewards: RewardPool, sets
     """`sets` are the rows that the function will score. Only a dry run calls the function."""
     for prompts in sets:
         _check_columns(rewards, prompts)
-    loops_may_score = config.rollout.agent.has_own_loops and not config.reward.custom_reward_function.path
-    if config.trainer.dry_run and not loops_may_score:
+    loops_may_score = config.rollout.agent.has_own_loops and not config.reward.has_users_code
+    if not config.trainer.dry_run or loops_may_score:
+        return
+    if config.reward.reward_model.enable and (rewards.needs.takes_judge or rewards.needs.takes_address):
+        log.info("Reward: the function is not tried, because a dry run does not load its judge.")
+    else:
         _call_once(config, tokenizer, rewards, sets[0][0])
 
 
 def _check_columns(rewards: RewardPool, prompts: Prompts) -> None:
     """A column that only some rows lack is None for them."""
-    missing = rewards.needs.required.keys() - set(BUILT_IN_ARGUMENTS)
+    missing = rewards.needs.required.keys() - {*BUILT_IN_ARGUMENTS, TRAJECTORY}
     if rewards.style == "trl":
         missing.discard("ground_truth")
     columns: set[str] = set()
@@ -43,6 +48,8 @@ def _check_columns(rewards: RewardPool, prompts: Prompts) -> None:
     name = min(missing - columns)
     nearest = difflib.get_close_matches(name, columns, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    if name in ("judge", ROUTER_ADDRESS, "reward_model_tokenizer"):
+        hint = " For a judge, set reward.judge.url, or reward.reward_model.enable with a generative model."
     raise InputError(
         f"{KEY}: {rewards.needs.required[name]} has the argument {name!r}, which is no column of {prompts.key} and "
         f"is not in reward.custom_reward_function.reward_kwargs.{hint} "

@@ -1,12 +1,15 @@
 """A sequence classifier as the reward."""
 
+import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from verl_like.batch import Batch
 from verl_like.config import Config
+from verl_like.config.reward_services import JudgeEngineConfig
 from verl_like.config.roles import ModelConfig
 from verl_like.controller.roles import RewardModelGroup
 from verl_like.data.tokenizer import Tokenizer
@@ -15,8 +18,20 @@ from verl_like.models.admission import admitted_shape
 from verl_like.models.source import ModelSource
 from verl_like.sampling.samples import Sample, common_start, groups_of
 
+log = logging.getLogger(__name__)
 KEY = "reward.reward_model"
 CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")
+
+
+def source_of(config: Config) -> ModelSource:
+    settings = config.reward.reward_model
+    model = ModelConfig(path=settings.model_path, trust_remote_code=settings.trust_remote_code)
+    return ModelSource.of(model, "reward_model.model")
+
+
+def is_classifier(source: ModelSource) -> bool:
+    """Any other reward model is a judge."""
+    return any(name.endswith(CLASSIFIERS) for name in source.config().architectures or ())
 
 
 class RewardModel:
@@ -24,12 +39,19 @@ class RewardModel:
 
     def __init__(self, config: Config, policy_tokenizer: Tokenizer) -> None:
         settings = config.reward.reward_model
-        model = ModelConfig(path=settings.model_path, trust_remote_code=settings.trust_remote_code)
-        self.source = ModelSource.of(model, "reward_model.model", values=True)
+        self.source = replace(source_of(config), values=True)
         model_config = self.source.config()
-        architecture = (model_config.architectures or [model_config.model_type])[0]
-        if not architecture.endswith(CLASSIFIERS) or model_config.num_labels != 1:
-            raise InputError(f"{KEY}.model_path must be a classifier with one label, and is a {architecture}.")
+        if model_config.num_labels != 1:
+            raise InputError(
+                f"{KEY}.model_path must be a classifier with one label, and has {model_config.num_labels}."
+            )
+        if (
+            settings.enable_resource_pool
+            or settings.nnodes
+            or settings.n_gpus_per_node
+            or settings.rollout != JudgeEngineConfig()
+        ):
+            log.info("No effect: %s.rollout and the keys of its pool (a classifier shares the training devices).", KEY)
         self._tokenizer: Tokenizer | None = None  # without one of its own, it reads the actor's ids
         if settings.input_tokenizer:
             self._tokenizer = Tokenizer(self.source.folder(), settings.trust_remote_code)

@@ -18,10 +18,13 @@ from verl_like.models.admission import admitted_shape
 from verl_like.models.source import ModelSource
 from verl_like.planning.plan import Hardware, ModelShape, Plan
 from verl_like.planning.planner import make_plan
+from verl_like.rewards.pool import RewardPool
+from verl_like.rewards.router import Router
 from verl_like.rollout.admission import with_engines
 from verl_like.rollout.sampling import Sampling, check_stop_ids
 from verl_like.sampling.groups import GroupMaker
-from verl_like.sampling.reward_model import RewardModel
+from verl_like.sampling.judge_model import JudgeModel, not_a_classifier
+from verl_like.sampling.reward_model import RewardModel, is_classifier, source_of
 from verl_like.sampling.reward_start import scores_training, start_reward_function
 from verl_like.sampling.sampler import Sampler
 from verl_like.sampling.samples import Sample
@@ -50,8 +53,10 @@ class PpoJob:
         self.sources = self._trained_sources(policy)
         self.shapes = self._admitted_shapes()
         check_replay(config, policy)
-        self._reward_model = RewardModel(config, self.tokenizer) if config.reward.reward_model.enable else None
-        if self._reward_model:
+        reward_source = source_of(config) if config.reward.reward_model.enable else None
+        self._reward_model = None
+        if reward_source and is_classifier(reward_source):
+            self._reward_model = RewardModel(config, self.tokenizer)
             self.shapes["reward model"] = self._reward_model.shape
         self._agents = Agents(config, self.tokenizer) if config.rollout.runs_agents else None
         if self._agents:
@@ -70,7 +75,10 @@ class PpoJob:
         if config.distils and self.train:
             self._teachers = Teachers(config, policy, self.tokenizer, self.train, self.longest)
             self.shapes |= self._teachers.shapes
-        self.rewards = start_reward_function(config, self.tokenizer, self.train, self.val)
+        self._judge = None
+        if reward_source and not self._reward_model:
+            self._judge = JudgeModel(config, reward_source, self.longest)
+        self._start_rewards()
 
     def describe(self) -> str:
         config = self.config
@@ -87,7 +95,10 @@ class PpoJob:
         )
 
     def plan(self, hardware: Hardware) -> Plan:
-        plan = make_plan(self.config, hardware, self.shapes, self.longest)
+        if self._judge:
+            plan = self._judge.plan(hardware, self.shapes, self.longest)
+        else:
+            plan = make_plan(self.config, hardware, self.shapes, self.longest)
         assert plan.engine is not None
         check_engine_reports(self.config, plan.engine.name)
         notes = list(plan.notes)
@@ -106,6 +117,8 @@ class PpoJob:
         scoring.scores_training = scores_training(config, self.train)
         roles = start_roles(pool, config, self.sources, plan, vocabulary, self._teachers)
         service = RolloutService(separate or starter.colocated(), scoring, pool.check_stop)
+        scoring.router = self._router
+        scoring.judge = self._judge.start(pool, plan) if self._judge else None
         if separate:
             separate.wait_until_built()
             pool.while_waiting = service.tend
@@ -115,6 +128,27 @@ class PpoJob:
     def close(self) -> None:
         if self.rewards:
             self.rewards.close()
+        if self._router:
+            self._router.close()
+
+    def _start_rewards(self) -> None:
+        reward = self.config.reward
+        self.rewards: RewardPool | None = None
+        self._router = self._judge.router() if self._judge else None
+        if reward.judge.url:
+            self._router = Router.to_server(reward)
+        try:
+            self.rewards = start_reward_function(self.config, self.tokenizer, self.train, self.val, self._router)
+            asks = self.rewards and (self.rewards.needs.takes_judge or self.rewards.needs.takes_address)
+            if self._judge and not asks:
+                raise not_a_classifier(self._judge.source)
+            if self._router and not (asks and reward.has_users_code):
+                raise InputError(
+                    "reward.judge.url needs a reward function that takes `judge` or `reward_router_address`."
+                )
+        except BaseException:
+            self.close()
+            raise
 
     def _trained_sources(self, policy: ModelSource) -> dict[str, ModelSource]:
         sources = {"actor": policy}

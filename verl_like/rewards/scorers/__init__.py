@@ -1,10 +1,11 @@
 """The built-in scorers, chosen by a row's data source."""
 
+import asyncio
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any
 
-from verl_like.rewards.scorers import geo3k, gsm8k, math_boxed, math_dapo, math_verify, search_qa
+from verl_like.rewards.scorers import code, geo3k, gsm8k, math_boxed, math_dapo, math_verify, search_qa
 
 Scorer = Callable[[str, Any], Any]
 
@@ -20,6 +21,10 @@ SCORERS: dict[str, Scorer] = {
     "hiyouga/geometry3k": geo3k.compute_score,
     "searchR1_*": search_qa.compute_score,
     "numina_*": math_verify.compute_score,
+    "codecontests": code.compute_score,
+    "apps": code.compute_score,
+    "codeforces": code.compute_score,
+    "taco": code.compute_score,
 }
 
 
@@ -30,11 +35,28 @@ def scorer_for(data_source: str) -> Scorer | None:
     return None
 
 
-def default_compute_score(data_source: str, solution_str: str, ground_truth: Any, *_: Any, **__: Any) -> Any:
+def default_compute_score(
+    data_source: str,
+    solution_str: str,
+    ground_truth: Any,
+    *_: Any,
+    sandbox_fusion_url: str | None = None,
+    memory_limit_mb: int | None = None,
+    **__: Any,
+) -> Any:
     scorer = scorer_for(data_source)
     if scorer is None:
         raise NotImplementedError(f"There is no built-in scorer for the data source {data_source!r}.")
+    if scorer is code.compute_score:
+        return code.compute_score(solution_str, ground_truth, sandbox_fusion_url, memory_limit_mb)
     return scorer(solution_str, ground_truth)
+
+
+async def score_without_blocking(data_source: str, solution_str: str, ground_truth: Any, *_: Any, **__: Any) -> Any:
+    """Internal. The same scores, and many solutions can wait for a sandbox's server at once."""
+    if scorer_for(data_source) is code.compute_score:
+        return await asyncio.wrap_future(code.start_scoring(solution_str, ground_truth))
+    return default_compute_score(data_source, solution_str, ground_truth)
 
 
 _default_compute_score = default_compute_score  # its name up to verl 0.3
