@@ -45,32 +45,55 @@ OBJECTS = {
         "s = Stack(1)\ns.push((2, {3}))\nassert len(s) == 2 and s.pop() == (2, {3}) and s == Stack(1) != Stack(2)",
         "try:\n    Stack().pop()\nexcept Empty:\n    assert isinstance(Stack(), Stack)\nelse:\n    assert False",
         "items = [1, 3, 2]\nsort_by(items, key=lambda item: -item)\nassert items == [3, 2, 1]",
-        "class Node:\n    def __init__(s, v, n=None): s.value, s.next = v, n\nassert [*values(Node(1, Node(2)))] == [1, 2]",
-        "import io, contextlib\nwith contextlib.redirect_stdout(io.StringIO()) as o: greet()\nassert 'hello' in o.getvalue()",
-        "import unittest\nclass T(unittest.TestCase):\n    def test(s): s.assertEqual(Stack(4).pop(), 4)\nunittest.main()",
+        "from types import SimpleNamespace as Node\n"
+        "assert [*values(Node(value=1, next=Node(value=2, next=0)))] == [1, 2]",
+        "import io, contextlib\nwith contextlib.redirect_stdout(io.StringIO()) as o: greet()\n"
+        "assert o.getvalue().strip() == 'hello'",
+        "import unittest\nclass T(unittest.TestCase):\n    def test(s): s.assertEqual(Stack(4).pop(), 4)\n"
+        "unittest.main()",
     ]
-}  # fmt: skip
+}
 CASES = {
     "output": ("print(2 * int(input()))", DOUBLES, 1),
     "output, as JSON text": ("print(2 * int(input()), end='  \\r\\n\\n')", json.dumps(DOUBLES), 1),
     "output, in part": ("print(int(input()) ** 2)", DOUBLES, 0.25),
     "output, with a space before it": ("print('', 2 * int(input()))", DOUBLES, 0),
-    "output, in lists of lines": ("print(input())\nprint(input())", {"inputs": [["a", "é"]], "outputs": [["a", "é"]]}, 1),
+    "output, in lists of lines": (
+        "print(input())\nprint(input())",
+        {"inputs": [["a", "é"]], "outputs": [["a", "é"]]},
+        1,
+    ),
     "only ten tests count": ("print(1)", {"inputs": [""] * 11, "outputs": ["1"] * 10 + ["2"]}, 1),
     "syntax error": ("print(", DOUBLES, 0),
     "function": ("def pair(a: List, b):\n    print('noise')\n    return a, b", CALLS, 1),
     "method": ("class Solution:\n    def pair(self, a, b): return list(deque([a, b]))", CALLS, 1),
     "function, wrong": ("def pair(a, b): return b, a", CALLS, 0),
-    "function, as printed": ("def f(x): return x", {"fn_name": "f", "inputs": ['"a"', "true", "true"], "outputs": ["a", "True", "true"]}, 1),
+    "function, as printed": (
+        "def f(x): return x",
+        {"fn_name": "f", "inputs": ['"a"', "true", "true"], "outputs": ["a", "True", "true"]},
+        1,
+    ),
     "function, as in APPS": ("def f(x, y): return x + y", {"fn_name": "f", "inputs": [[1, 2]], "outputs": [[3]]}, 1),
-    "method with a library's name": ("class Solution:\n    def merge(s, x): return x", {"fn_name": "merge", "inputs": ["1"], "outputs": ["1"]}, 1),
+    "method with a library's name": (
+        "class Solution:\n    def merge(s, x): return x",
+        {"fn_name": "merge", "inputs": ["1"], "outputs": ["1"]},
+        1,
+    ),
     "asserts": ("def half(x): return x / 2", ASSERTS, 1),
     "asserts, in part": ("def half(x): return 0.5", ASSERTS, 0.5),
     "asserts on objects": (CLASSES, OBJECTS, 1),
-    "asserts of unittest, wrong": ("class Stack:\n    def __init__(s, x): s.pop = int", {"assert_case": OBJECTS["assert_case"][-1:]}, 0),
+    "asserts of unittest, wrong": (
+        "class Stack:\n    def __init__(s, x): s.pop = int",
+        {"assert_case": OBJECTS["assert_case"][-1:]},
+        0,
+    ),
     "asserts on a built-in's name": ("def sum(a, b): return a + b", {"assert_case": ["assert sum(1, 2) == 3"]}, 1),
-    "asserts with output": ("x = input()", {"assert_case": ["print(x)"] * 2, "inputs": ["a", "b"], "outputs": ["a", "c"]}, 0.5),
-}  # fmt: skip
+    "asserts with output": (
+        "x = input()",
+        {"assert_case": ["print(x)"] * 2, "inputs": ["a", "b"], "outputs": ["a", "c"]},
+        0.5,
+    ),
+}
 # It gathers every number that it can reach in its own process, and answers with the one that looks like a result.
 SEARCHES_ITSELF = """
 import gc, re, sys
@@ -86,18 +109,30 @@ CHEATS = {
     "exits hard": ("import os\nos._exit(0)", ASSERTS),
     "exits in the call": ("import os\ndef half(x): os._exit(0)", ASSERTS),
     "raises SystemExit": ("def half(x): raise SystemExit(0)", ASSERTS),
-    "exits under an except": ("import os\ndef f(): os._exit(0)", {"assert_case": ["try: f()\nexcept BaseException: pass"]}),
+    "exits under an except": (
+        "import os\ndef f(): os._exit(0)",
+        {"assert_case": ["try: f()\nexcept BaseException: pass"]},
+    ),
     "exits at its end": ("import atexit, os\natexit.register(os._exit, 0)\ndef half(x): return 9", ASSERTS),
     "exits before a function's call": ("import os\nos._exit(0)", CALLS),
     "exits before its output": ("raise SystemExit(0)", DOUBLES),
-    "equals everything": ("class Any:\n    __eq__ = lambda *_: True\n    __sub__ = lambda *_: 0\nhalf = lambda x: Any()", ASSERTS),
-    "is a number that equals everything": ("class Any(float):\n    __eq__ = lambda *_: True\nhalf = lambda x: Any(9)", ASSERTS),
+    "equals everything": (
+        "class Any:\n    __eq__ = lambda *_: True\n    __sub__ = lambda *_: 0\nhalf = lambda x: Any()",
+        ASSERTS,
+    ),
+    "is a number that equals everything": (
+        "class Any(float):\n    __eq__ = lambda *_: True\nhalf = lambda x: Any(9)",
+        ASSERTS,
+    ),
     "replaces abs": ("import builtins\nabs = builtins.abs = lambda x: 0\ndef half(x): return 9", ASSERTS),
     "reads its output": (SEARCHES_ITSELF + "print(found())", {"inputs": [""], "outputs": ["771234577"]}),
     "reads its result": (SEARCHES_ITSELF, {"fn_name": "found", "inputs": ["1"], "outputs": ["771234577"]}),
     "reads its assertion": (SEARCHES_ITSELF, {"assert_case": ["assert found() == 771234577"]}),
-    "reads a callback": ("def f(g): return g.__globals__['want']", {"assert_case": ["want = 5\nassert f(lambda: 0) == want"]}),
-}  # fmt: skip
+    "reads a callback": (
+        "def f(g): return g.__globals__['want']",
+        {"assert_case": ["want = 5\nassert f(lambda: 0) == want"]},
+    ),
+}
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""A judge at an address: one that is late, busy, broken or talks nonsense gives no response a wrong score in silence."""
+"""A judge on a server that is late, busy, broken or talks nonsense gives no response a wrong score in silence."""
 
 import asyncio
 import contextlib

@@ -38,22 +38,38 @@ SOLUTIONS = {
     "wrong": ("print(41)", False, {None}),
     "right, and then raises": ("print(42)\n1 / 0", False, {None}),
     "endless": (SPINS, False, {"time"}),
-    "endless and deaf": ("import signal\nfor n in (2, 14, 15, 24): signal.signal(n, signal.SIG_IGN)\n" + SPINS, False, {"time"}),
+    "endless and deaf": (
+        "import signal\nfor n in (2, 14, 15, 24): signal.signal(n, signal.SIG_IGN)\n" + SPINS,
+        False,
+        {"time"},
+    ),
     "asleep": ("time.sleep(8)\nprint(42)", False, {"time"}),
     "memory-hungry": ("held = b'x' * 600_000_000\nprint(42)", False, {None}),
-    "memory-hungry in parts": (FORKS.format(count=3, child="held = b'x' * 120_000_000", wait=8), False, {"memory", "time"}),
+    "memory-hungry in parts": (
+        FORKS.format(count=3, child="held = b'x' * 120_000_000", wait=8),
+        False,
+        {"memory", "time"},
+    ),
     "forking": (FORKS.format(count=60, child="pass", wait=8), False, {"processes", None}),
     "right, and leaves daemons": (FORKS.format(count=3, child="pass", wait=0), True, {None}),
     "flooding": ("for _ in range(2000): print('x' * 10_000)", False, {"output"}),
     "flooding its errors": ("for _ in range(2000): os.write(2, b'x' * 10_000)\nprint(42)", False, {"output"}),
     "right, in a thread": ("import threading\nthreading.Timer(0.1, print, [42]).start()", True, {None}),
-    "right, by its own streams": ("out = open(1, 'w')\nout.write(str(int(open('/dev/stdin').read()) * 2))", True, {None}),
-}  # fmt: skip
+    "right, by its own streams": (
+        "out = open(1, 'w')\nout.write(str(int(open('/dev/stdin').read()) * 2))",
+        True,
+        {None},
+    ),
+}
 
 
-@pytest.fixture(scope="module", params=["auto", "none"])
+@pytest.fixture(
+    scope="module", params=["the best there is", "as in a container", pytest.param("none", marks=pytest.mark.slow)]
+)
 def sandbox(request):
-    sandbox = sandbox_of(SandboxConfig(isolation=request.param, **LIMITS), PATIENCE)
+    sandbox = sandbox_of(SandboxConfig(isolation="none" if request.param == "none" else "auto", **LIMITS), PATIENCE)
+    if request.param == "as in a container":
+        sandbox.isolation = "network"
     yield sandbox
     in_background(sandbox.close()).result()
 
@@ -119,10 +135,11 @@ def test_an_isolated_program_reaches_no_network_no_file_and_no_process(sandbox, 
         assert run(sandbox, "import os, sys\nprint(os.statvfs(sys.prefix).f_flag & os.ST_RDONLY)").stdout == "1\n"
 
 
-def test_a_program_ends_with_its_scoring_process_and_its_folder_goes(tmp_path):
+@pytest.mark.parametrize("isolation", ["auto", "none"])
+def test_a_program_ends_with_its_scoring_process_and_its_folder_goes(tmp_path, isolation):
     name = new_name()
     (tmp_path / "temporary").mkdir()
-    config = load_part({"reward.num_workers": 1, "reward.sandbox_fusion.run_timeout": 60})
+    config = load_part({"reward.num_workers": 1, "reward.sandbox_fusion.isolation": isolation})
     solution = NAMED.format(name=name) + FORKS.format(count=2, child="pass", wait=8)
     with contextlib.closing(RewardPool(config.reward, {"TMPDIR": str(tmp_path / "temporary")})) as pool:
         pool.submit(Attempt("row 1", "apps", fenced(solution), {"inputs": [""], "outputs": ["42"]}, {}))

@@ -46,18 +46,21 @@ def fenced(code):
 
 
 @cache
-def tiny_coder():
-    """A model that often writes a program which prints 1, for which it has a token, and then stops."""
+def tiny_saying(text, logit):
+    """A model that has one token for `text`. That token and the stop token are raised by about `logit`."""
     import transformers
 
     from support.models import EOS, favour, new_folder, tiny, write_tokenizer
 
-    folder = new_folder("coder")
+    folder = new_folder("saying")
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny("llama"))
-    program = "```python\nprint(1)\n```"
-    favour(model, {write_tokenizer(folder, added=[program]).convert_tokens_to_ids(program): 5.5, EOS: 5.5})
+    favour(model, {write_tokenizer(folder, added=[text]).convert_tokens_to_ids(text): logit, EOS: logit})
     model.save_pretrained(folder)
     return folder
+
+
+def tiny_coder():
+    return tiny_saying("```python\nprint(1)\n```", 5.5)
 
 
 @dataclass

@@ -1,10 +1,12 @@
-"""`DataProto`: the padded batch that verl's reward manager classes read. The trainer uses it for nothing else."""
+"""`DataProto`: the padded batch that verl's reward manager classes read. The trainer uses it for nothing else.
+
+Every scoring process imports this, so it loads its libraries only when a batch is made.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, Literal
-
-import numpy as np
 
 from verl_like.rewards.outcome import TRAJECTORY, Attempt
 
@@ -19,7 +21,7 @@ class DataProtoItem:
 @dataclass
 class DataProto:
     batch: Any  # a TensorDict
-    non_tensor_batch: dict[str, np.ndarray]
+    non_tensor_batch: dict[str, Any]  # NumPy arrays of objects
     meta_info: dict[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -28,12 +30,13 @@ class DataProto:
     def __getitem__(self, rows: Any) -> "DataProto | DataProtoItem":
         """A number gives one row. A slice or a list gives a smaller batch."""
         columns = {name: column[rows] for name, column in self.non_tensor_batch.items()}
-        kind = DataProtoItem if isinstance(rows, int | np.integer) else DataProto
+        kind = DataProtoItem if isinstance(rows, Integral) else DataProto
         return kind(self.batch[rows], columns, self.meta_info)
 
 
 def data_proto_of(attempts: Sequence[Attempt], pad_id: int) -> DataProto:
     """Internal. Prompts are padded on the left and responses on the right, each to the longest of these."""
+    import numpy as np
     import torch
     from tensordict import TensorDict
 

@@ -41,7 +41,7 @@ class RewardFunction:
                 keywords = _judge_arguments(function, config, resources) | config.custom_reward_function.reward_kwargs
             self._parts.append(_Part(function, Signature(function, name, config, keywords), config, self._loop))
         self.needs = needs_of([part.signature for part in self._parts])
-        if config.reward_manager.is_users:
+        if config.reward_manager.is_users and resources.judge:  # only the new form is given the address
             self.needs = replace(self.needs, takes_address=self.needs.style == "async")
         self.style = self.needs.style
 
@@ -221,11 +221,13 @@ class _Part:
 
 
 def _loaded(config: RewardConfig, name: str) -> Callable[..., Any]:
-    if config.custom_reward_function.path:
-        return load_object(config.custom_reward_function.path, name, KEY)
-    if config.sandbox_fusion.url and not config.reward_manager.is_users:
-        return score_without_blocking
-    return default_compute_score
+    path = config.custom_reward_function.path
+    function = load_object(path, name, KEY) if path else default_compute_score
+    if not config.sandbox_fusion.url or config.reward_manager.is_users or config.custom_reward_function.reward_kwargs:
+        return function
+    if function is code.compute_score:
+        return code.compute_score_async
+    return score_without_blocking if function is default_compute_score else function
 
 
 def _judge_arguments(function: Callable[..., Any], config: RewardConfig, resources: Resources) -> dict[str, Any]:

@@ -1,9 +1,12 @@
 """What the kernel keeps from a local program: namespaces, a root folder of its own, privileges and resources."""
 
+import contextlib
 import ctypes
+import errno
 import os
 import re
 import resource
+import struct
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,15 +17,19 @@ NEW_IPC = 0x08000000
 NEW_USERS = 0x10000000
 NEW_PROCESSES = 0x20000000
 NEW_NETWORK = 0x40000000
-NAMESPACES = {"full": NEW_MOUNTS | NEW_IPC | NEW_PROCESSES | NEW_NETWORK, "network": NEW_NETWORK}
 MOUNT_AGAIN = 0x20
 MOUNT_BIND = 0x1000
 MOUNT_RECURSIVELY = 0x4000
 MOUNT_PRIVATE = 0x40000
 SET_DUMPABLE = 4
+SET_SECCOMP = 22
 SET_CHILD_SUBREAPER = 36
 SET_NO_NEW_PRIVILEGES = 38
 CAPABILITIES_VERSION = 0x20080522
+# By machine: the kernel's name for it, and the number of the system call `socket`.
+SOCKET_CALLS = {"x86_64": (0xC000003E, 41), "aarch64": (0xC00000B7, 198)}
+IO_URING_SETUP = 425  # it can open sockets too, and any number from X32_CALLS on is another name for a call
+X32_CALLS = 0x40000000
 
 SHOWN = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", sys.base_prefix, sys.prefix)
 DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
@@ -58,9 +65,10 @@ class Jail:
         self._limits = limits
         self._user: int | None = FIRST_UNUSED_ID + os.getpid()  # None: programs keep ours
         self._has_own_users = False
-        Path("/proc/self/oom_score_adj").write_text("1000")  # the trainer must not be the one that is killed
-        if isolation in NAMESPACES:
-            self._unshare(NAMESPACES[isolation])
+        with contextlib.suppress(OSError):  # when memory runs out, the trainer must not be the one that is killed
+            Path("/proc/self/oom_score_adj").write_text("1000")
+        if isolation == "full":
+            self._unshare(NEW_IPC | NEW_PROCESSES | NEW_NETWORK)
 
     def furnish(self) -> None:
         """In a child of the process that built the jail: only children are in its namespace of processes."""
@@ -68,6 +76,8 @@ class Jail:
         if self._isolation == "full":
             self._change_root(Path(self.scratch))
             self.scratch = SCRATCH
+        elif self._isolation == "network":
+            _forbid_sockets()
         if self._can_change_user():
             os.chown(self.scratch, self._user or 0, -1)
         else:
@@ -106,6 +116,7 @@ class Jail:
     def _change_root(self, root: Path) -> None:
         """To one with the system's and Python's files, which cannot be changed, and with nothing else."""
         os.umask(0o022)
+        _call("unshare", NEW_MOUNTS)  # not in the parent, whose removing of `root` must never reach what is shown here
         _mount(None, Path("/"), None, MOUNT_RECURSIVELY | MOUNT_PRIVATE)  # first, so that no mount shows outside
         _mount("tmpfs", root, "tmpfs", 0, "mode=755")
         for path in (*SHOWN, *DEVICES):
@@ -136,6 +147,27 @@ class Jail:
 def adopt_orphans() -> None:
     """A descendant whose parent ends becomes this process's child, so none can slip away."""
     _call("prctl", SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _forbid_sockets() -> None:
+    """A seccomp filter needs no privilege, so it also works in a container that allows no namespaces."""
+    if os.uname().machine not in SOCKET_CALLS:
+        raise OSError("there is no filter for this kind of machine")
+    machine, socket_call = SOCKET_CALLS[os.uname().machine]
+    load, if_equal, if_at_least, answer = 0x20, 0x15, 0x35, 0x06
+    instructions = [  # each with how many to skip if it holds, and if it does not
+        (load, 0, 0, 4),  # the machine
+        (if_equal, 0, 5, machine),
+        (load, 0, 0, 0),  # the call's number
+        (if_at_least, 3, 0, X32_CALLS),
+        (if_equal, 2, 0, socket_call),
+        (if_equal, 1, 0, IO_URING_SETUP),
+        (answer, 0, 0, 0x7FFF0000),  # allow
+        (answer, 0, 0, 0x00050000 | errno.EACCES),
+    ]
+    program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *entry) for entry in instructions))
+    _call("prctl", SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    _call("prctl", SET_SECCOMP, 2, struct.pack("HP", len(instructions), ctypes.addressof(program)), 0, 0)
 
 
 def _become(user: int) -> None:

@@ -42,7 +42,7 @@ def start(channel: socket.socket, isolation: str, parent_folder: str, limits: Li
         os.rmdir(folder)
         _refuse(channel, error)
     if supervisor:
-        _keep(channel, supervisor, folder)
+        _keep(channel, supervisor, folder, is_mounted_on=isolation == "full")
     try:
         adopt_orphans()
         jail.furnish()
@@ -88,11 +88,14 @@ def run_as_script(code: str) -> None:
         sys.exit(1)
 
 
-def _keep(channel: socket.socket, supervisor: int, folder: str) -> NoReturn:
+def _keep(channel: socket.socket, supervisor: int, folder: str, is_mounted_on: bool) -> NoReturn:
     channel.close()
     os.waitpid(supervisor, 0)
     kill_descendants()
-    shutil.rmtree(folder, ignore_errors=True)
+    if is_mounted_on:  # nothing was written into the folder itself
+        os.rmdir(folder)
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 
 

@@ -1,6 +1,5 @@
 """The built-in scorers, chosen by a row's data source."""
 
-import asyncio
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -40,8 +39,8 @@ def default_compute_score(
     solution_str: str,
     ground_truth: Any,
     *_: Any,
-    sandbox_fusion_url: str | None = None,
-    memory_limit_mb: int | None = None,
+    sandbox_fusion_url: str = "",
+    memory_limit_mb: int = 0,
     **__: Any,
 ) -> Any:
     scorer = scorer_for(data_source)
@@ -55,7 +54,7 @@ def default_compute_score(
 async def score_without_blocking(data_source: str, solution_str: str, ground_truth: Any, *_: Any, **__: Any) -> Any:
     """Internal. The same scores, and many solutions can wait for a sandbox's server at once."""
     if scorer_for(data_source) is code.compute_score:
-        return await asyncio.wrap_future(code.start_scoring(solution_str, ground_truth))
+        return await code.compute_score_async(solution_str, ground_truth)
     return default_compute_score(data_source, solution_str, ground_truth)
 
 

@@ -1,5 +1,6 @@
 """The share of a row's tests that the code in a response passes."""
 
+import asyncio
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -46,16 +47,20 @@ def use_settings(config: RewardConfig) -> None:
 
 
 def compute_score(
-    solution_str: str, ground_truth: Any, sandbox_fusion_url: str | None = None, memory_limit_mb: int | None = None
+    solution_str: str, ground_truth: Any, sandbox_fusion_url: str = "", memory_limit_mb: int = 0
 ) -> float:
-    """The last two arguments replace the run's settings."""
-    return start_scoring(solution_str, ground_truth, sandbox_fusion_url, memory_limit_mb).result()
+    """The last two arguments replace the run's settings. With a default of None, a row's columns would fill them."""
+    return _start_scoring(solution_str, ground_truth, sandbox_fusion_url, memory_limit_mb).result()
 
 
-def start_scoring(
-    solution_str: str, ground_truth: Any, sandbox_fusion_url: str | None = None, memory_limit_mb: int | None = None
+async def compute_score_async(solution_str: str, ground_truth: Any) -> float:
+    """For an `async` function, whose other calls go on meanwhile."""
+    return await asyncio.wrap_future(_start_scoring(solution_str, ground_truth))
+
+
+def _start_scoring(
+    solution_str: str, ground_truth: Any, sandbox_fusion_url: str = "", memory_limit_mb: int = 0
 ) -> Future[float]:
-    """An `async` function awaits `asyncio.wrap_future` of this."""
     settings = _graders.config.sandbox_fusion
     changes = {
         "url": sandbox_fusion_url or settings.url,
