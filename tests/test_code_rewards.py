@@ -230,7 +230,7 @@ def test_a_servers_fault_is_retried_and_never_scored(fusion, monkeypatch, fault)
         assert score(grader, "print(1)", {"outputs": ["1"]}) == 1
 
 
-@pytest.mark.parametrize("own_function", [False, True])
+@pytest.mark.parametrize("own_function", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_an_outage_is_no_zero_even_under_prime(tmp_path, messages, own_function):
     (tmp_path / "reward.py").write_text("from verl.utils.reward_score import default_compute_score as compute_score")
     with serving(lambda body, request: Answer(b"down", 503)) as address:

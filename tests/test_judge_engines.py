@@ -3,16 +3,14 @@
 import asyncio
 import contextlib
 import threading
-from functools import cache
 
 import aiohttp
 import numpy as np
 import pytest
-import torch
-import transformers
 
+from support.judges import check_the_judges_replies, judge_settings
 from support.models import tiny
-from support.runs import column, read_rows, toy_settings, train
+from support.runs import train
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import InputError, WorkerError
 from verl_like.rewards.router import Router
@@ -20,49 +18,10 @@ from verl_like.rollout.engine import Completion
 from verl_like.sampling.judge_engines import JudgeGroup
 from verl_like.sampling.judge_routes import JudgeRoutes
 
-TOKENS = 5
-# It asks the same question in both of the ways that functions for verl do.
-AS_FOR_VERL = f"""
-import aiohttp
-
-async def post(address, path, body):
-    async with aiohttp.request("POST", f"http://{{address}}{{path}}", json=body) as reply:
-        return await reply.json()
-
-async def compute_score(solution_str, ground_truth, reward_router_address, reward_model_tokenizer, **rest):
-    messages = [{{"role": "user", "content": f"Grade {{ground_truth}}: {{len(solution_str)}}"}}]
-    body = {{"model": "any", "messages": messages, "temperature": 0, "max_tokens": {TOKENS}}}
-    chat = await post(reward_router_address, "/v1/chat/completions", body)
-    ids = reward_model_tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    body = {{"input_ids": ids, "sampling_params": {{"temperature": 0, "max_new_tokens": {TOKENS}}}}}
-    generated = await post(reward_router_address, "/generate", body)
-    return {{
-        "score": sum(generated["output_ids"]) % 7 + len(solution_str) % 3,
-        "question": messages[0]["content"],
-        "reply": chat["choices"][0]["message"]["content"],
-        "reply_ids": generated["output_ids"],
-    }}
-"""
 ASKS = "async def compute_score(judge): return len(await judge.ask('Well?'))"
 OWN_POOL = {"reward.reward_model.enable_resource_pool": True, "reward.reward_model.nnodes": 1}
 SEPARATE = {"trainer.v1.trainer_mode": "separate_async", "A.rollout.nnodes": 1, "A.rollout.n_gpus_per_node": 1}
 VLLM = {"name": "vllm", "tensor_model_parallel_size": 2}
-
-
-def judge_settings(folder, changes=None, reward=AS_FOR_VERL, judge=None):
-    model = {"reward.reward_model.enable": True, "reward.reward_model.model_path": str(judge or tiny("llama", seed=3))}
-    return toy_settings(folder, model | (changes or {}), reward)
-
-
-@cache
-def greedy_ids(folder, question):
-    tokenizer = Tokenizer(folder)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    prompt = tokenizer.encode([tokenizer.render([{"role": "user", "content": question}])], [True])[0]
-    ids = []
-    while len(ids) < TOKENS and not (ids and ids[-1] in tokenizer.stop_ids):
-        ids.append(int(model(torch.tensor([prompt + ids])).logits[0, -1, : tokenizer.vocabulary].argmax()))
-    return ids
 
 
 def slow(name, *values):
@@ -72,7 +31,8 @@ def slow(name, *values):
 @pytest.mark.parametrize(
     ("ranks", "family", "changes"),
     [
-        pytest.param(2, "llama", {}, id="colocated"),
+        pytest.param(1, "llama", {}, id="colocated"),
+        slow("colocated-two-ranks", 2, "gemma2", {}),
         slow("colocated-async", 1, "qwen3_moe", {"trainer.v1.trainer_mode": "colocate_async"}),
         slow("colocated-separate", 1, "qwen2", SEPARATE),
         slow("pool", 1, "llama", OWN_POOL),
@@ -83,18 +43,7 @@ def slow(name, *values):
 def test_the_judge_answers_as_transformers_does_at_every_step(pool, request, tmp_path, ranks, family, changes):
     if "vllm" in str(changes):
         request.getfixturevalue("needs_vllm")
-    judge = tiny(family, seed=3)
-    dumps = {"rollout_data_dir": str(tmp_path), "validation_data_dir": str(tmp_path / "val"), "test_freq": 2}
-    steps = train(pool(ranks), judge_settings(tmp_path, changes | {"trainer": dumps}, judge=judge))
-    assert min(column(steps, "actor/grad_norm")) > 0
-    tokenizer = Tokenizer(judge)
-    rows = [row for name in ("1", "2", "val/2") for row in read_rows(tmp_path / f"{name}.jsonl")]
-    assert len(rows) == 16 + 16 + 7
-    for row in rows:
-        expected = greedy_ids(judge, row["question"])
-        assert row["question"] == f"Grade {row['gts']}: {len(row['output'])}"
-        assert row["reply_ids"] == expected
-        assert row["reply"] == tokenizer.decode([token for token in expected if token not in tokenizer.stop_ids])
+    check_the_judges_replies(pool(ranks), tmp_path, family, changes)
 
 
 @pytest.mark.slow

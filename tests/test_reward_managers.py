@@ -78,6 +78,7 @@ def test_an_old_manager_scores_the_batch_and_its_dump_can_be_scored_again(pool, 
     assert "16 responses, 0 changed" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_new_manager_scores_each_response_and_reaches_the_judge(pool, tmp_path):
     with serving(lambda body, request: chat_reply(str(len(body["messages"][0]["content"])))) as address:
         changes = {
