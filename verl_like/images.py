@@ -22,7 +22,10 @@ class EncodedImage:
 
     def loaded(self) -> "EncodedImage":
         """With the file's content, so that other machines need not see the file."""
-        return replace(self, source=self.source.read_bytes()) if isinstance(self.source, Path) else self
+        return replace(self, source=self.content()) if isinstance(self.source, Path) else self
+
+    def content(self) -> bytes:
+        return self.source.read_bytes() if isinstance(self.source, Path) else self.source
 
     def open(self) -> Any:
         """An upright RGB image within the limits. What was transparent is white."""

@@ -52,11 +52,20 @@ class ValidationSamplingConfig(SamplingConfig):
 class EngineKwargs(Section):
     vllm: dict[str, Any] = {}
     """Further arguments of `vllm.LLM`."""
+    sglang: dict[str, Any] = {}
+    """Further arguments of SGLang's server, by their names in `ServerArgs`."""
+
+    @property
+    def given_to_sglang(self) -> dict[str, Any]:
+        """verl's scripts write null for an argument that they leave alone."""
+        return {name: value for name, value in self.sglang.items() if value is not None}
 
 
 class RolloutConfig(SamplingConfig, LogProbConfig):
     name: Literal["auto", "native", "hf", "vllm", "sglang"] = "auto"
-    """The engine. `hf` is `native`. `auto` picks one and says why, and so does `sglang`."""
+    """The engine. `hf` is `native`. `auto` picks one and says why, and so does `sglang` where SGLang is missing."""
+    sglang_python: str | None = None
+    """The Python that runs SGLang's server, at the same path on every node. Unset: the trainer's own."""
     quantization: Literal["fp8", "int8"] | None = None
     """Generate with 8-bit weights and activations, on vLLM."""
     over_sample_rate: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -80,7 +89,7 @@ class RolloutConfig(SamplingConfig, LogProbConfig):
     n_gpus_per_node: Count | None = None
     """Ranks on each of them. Unset: as many as the trainer has."""
     tensor_model_parallel_size: Count = 1
-    """Devices per vLLM engine."""
+    """Devices per engine of vLLM or SGLang."""
     gpu_memory_utilization: Share | None = None
     """Share of a GPU that the engine's weights and cache may take. Unset: the planner decides."""
     free_cache_engine: bool | None = None
@@ -94,9 +103,9 @@ class RolloutConfig(SamplingConfig, LogProbConfig):
     enforce_eager: bool = False
     """Decode without compilation and CUDA graphs."""
     enable_chunked_prefill: bool = True
-    """Let vLLM split long prompts over engine steps."""
+    """Let vLLM or SGLang split long prompts over engine steps."""
     enable_prefix_caching: bool = True
-    """Let vLLM share a prompt's cache within its group."""
+    """Let vLLM or SGLang share a prompt's cache within its group."""
     cudagraph_capture_sizes: tuple[Count, ...] | None = None
     """Batch sizes that get a CUDA graph. Unset: a ladder up to `max_num_seqs`."""
     val_kwargs: ValidationSamplingConfig = ValidationSamplingConfig()

@@ -45,6 +45,6 @@ class ShardingManager:
             self._version = None
 
     def _hand_over_memory(self) -> None:
-        """vLLM has an allocator of its own, which cannot use what torch keeps in reserve."""
-        if self._plan.sleep and self._plan.name == "vllm":
+        """vLLM and SGLang have allocators of their own, which cannot use what torch keeps in reserve."""
+        if self._plan.sleep and self._plan.name in ("vllm", "sglang"):
             torch.cuda.empty_cache()

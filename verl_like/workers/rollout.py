@@ -19,6 +19,7 @@ from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.engine import Engine
 from verl_like.rollout.messages import Instruction, Report
 from verl_like.rollout.native import NativeEngine
+from verl_like.rollout.sglang.engine import SglangEngine, start_sglang
 from verl_like.rollout.sharding_manager import ShardingManager
 from verl_like.rollout.stock_engine import StockEngine
 from verl_like.rollout.transfer import Channel, ChannelSpec, TransferFailed
@@ -48,6 +49,8 @@ class EngineWorker(Worker):
             self.engine = VllmEngine(rank, source, plan, config, vocabulary, stop_ids)
         elif plan.name == STOCK_ENGINE:
             self.engine = StockEngine(rank.device, source, plan, vocabulary, stop_ids)
+        elif plan.name == "sglang":
+            self.engine = start_sglang(rank, source, plan, config, vocabulary, stop_ids)
         else:
             self.engine = NativeEngine(rank.device, source, plan, vocabulary, stop_ids, config.cudagraph_capture_sizes)
         self._plan = plan
@@ -57,6 +60,8 @@ class EngineWorker(Worker):
     def close(self) -> None:
         if self._runner:
             self._runner.close()
+        if isinstance(self.engine, SglangEngine):
+            self.engine.close()
 
     @worker_method()
     def add_agents(self, config: Config, tokenizer: Tokenizer, store_address: tuple[str, int], name: str) -> None:

@@ -1,0 +1,1 @@
+"""SGLang, as a server process for each engine."""
