@@ -115,7 +115,7 @@ WITHOUT_EFFECT = (
     ),
     Rule(
         "A.rollout.{data_parallel_size,expert_parallel_size,pipeline_model_parallel_size,scheduling_policy,"
-        "skip_tokenizer_init,router_config_path,disaggregation,engine_kwargs.{sglang,trtllm},"
+        "skip_tokenizer_init,router_config_path,disaggregation,engine_kwargs.trtllm,"
         "engine_kwargs.vllm.{disable_mm_preprocessor_cache,swap_space}}",
         "it tunes a kind of engine that is not used; there is one engine per tensor-parallel group",
     ),
