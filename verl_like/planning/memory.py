@@ -231,10 +231,10 @@ class EngineMemory:
 
     @property
     def idle(self) -> float:
-        """On the device while another role works. vLLM keeps its graphs even while asleep."""
+        """On the device while another role works. vLLM and SGLang keep their graphs even while asleep."""
         if not self.plan.sleep:
             return self.weights + self.plan.cache_bytes + self.graphs
-        return self.graphs if self.plan.name == "vllm" else 0
+        return self.graphs if self.plan.name in ("vllm", "sglang") else 0
 
     @property
     def generating(self) -> float:
