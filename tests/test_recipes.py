@@ -16,6 +16,7 @@ from verl_like.config.sft import SFT
 from verl_like.errors import InputError
 
 A = "actor_rollout_ref"
+WITH_OWN_TESTS = {"sft_then_rl", "fp8", "quickstart", "judge", "sglang"}
 STAND_IN = f"""#!{sys.executable}
 import json, os, sys
 if sys.argv[1] != "-m":
@@ -68,9 +69,7 @@ def smaller(folder):
     """.split()
 
 
-@pytest.mark.parametrize(
-    "name", sorted({path.stem for path in ROOT.glob("recipes/*.sh")} - {"sft_then_rl", "fp8", "quickstart", "judge"})
-)
+@pytest.mark.parametrize("name", sorted({path.stem for path in ROOT.glob("recipes/*.sh")} - WITH_OWN_TESTS))
 def test_a_recipe_trains(pool, folder, monkeypatch, name):
     monkeypatch.chdir(folder)
     model = {"vision": tiny_vlm, "tools": tiny_caller}.get(name, tiny)()
