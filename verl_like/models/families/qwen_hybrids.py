@@ -49,6 +49,7 @@ QWEN3_NEXT = Family(
 QWEN3_5 = Family(
     ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
     sees_images=True,
+    saved_as_in_memory=True,
     layer_types=("linear_attention",),
     prepare=partial(_replace_layers, DeltaLayer),
     shrink=_shrink,
