@@ -9,6 +9,7 @@ from verl_like.planning.architecture import STOCK_ENGINE, as_cached, forced_engi
 from verl_like.planning.memory import PAGE_TOKENS, EngineMemory
 from verl_like.planning.plan import EnginePlan, Hardware, ModelShape
 from verl_like.planning.settings import ROLES, compute_dtype, group_size
+from verl_like.planning.sglang import check_for_sglang, chooses_sglang
 
 ROLLOUT = f"{ROLES}.rollout"
 TENSOR_PARALLEL = f"{ROLLOUT}.tensor_model_parallel_size"
@@ -83,7 +84,7 @@ def engine_request(
     """Reads the settings for the ranks that generate, and adds a note for each one that it adjusts."""
     rollout = config.rollout
     tensor_parallel = group_size(TENSOR_PARALLEL, rollout.tensor_model_parallel_size, hardware.ranks, notes)
-    name = forced_engine(config, hardware, shape, notes)
+    name = "sglang" if chooses_sglang(rollout, notes) else forced_engine(config, hardware, shape, notes)
     name = name or _engine_name(config, hardware, shape, tensor_parallel, notes)
     dtype = rollout.dtype or compute_dtype(config, hardware)
     if name == "vllm" and shape.delta.layers and dtype != "bfloat16" and not shape.traits.why_not_native:
@@ -92,7 +93,7 @@ def engine_request(
     if name in ("native", STOCK_ENGINE) and tensor_parallel > 1:
         notes.append(f"No effect: {TENSOR_PARALLEL} (the {name} engine keeps one whole copy per device).")
         tensor_parallel = 1
-    can_capture = hardware.device == "cuda" and (name == "vllm" or shape.is_traceable)
+    can_capture = hardware.device == "cuda" and (name in ("vllm", "sglang") or shape.is_traceable)
     plan = EnginePlan(
         name=name,
         dtype=dtype,
@@ -145,6 +146,8 @@ def _check(config: Config, hardware: Hardware, shape: ModelShape, plan: EnginePl
     temperature = max(config.rollout.temperature, config.rollout.val_kwargs.temperature or 0)
     if plan.name == "vllm" and temperature > 2:
         raise InputError(f"vLLM takes no {ROLLOUT}.temperature above 2. Lower it, or use the native engine.")
+    if plan.name == "sglang":
+        check_for_sglang(config.rollout, hardware, shape, plan)
     size = plan.tensor_parallel
     splits_or_copies_kv_heads = shape.kv_heads % size == 0 or size % shape.kv_heads == 0
     if shape.heads % size or not splits_or_copies_kv_heads:
@@ -168,8 +171,6 @@ def _engine_name(config: Config, hardware: Hardware, shape: ModelShape, tensor_p
                 f"Install the `vllm` extra, or set {ROLLOUT}.name=native."
             )
         return "vllm"
-    if wanted == "sglang":
-        notes.append(f"{ROLLOUT}.name=sglang: SGLang is not supported, so the default engine runs.")
     name, reason = _default_engine(config, hardware, shape, tensor_parallel)
     notes.append(f"Engine: {name}, because {reason}.")
     return name
