@@ -68,7 +68,7 @@ def main() -> None:
         "adv_estimator": "grpo",
         "train_batch_size": 8,
         "n": 8,
-        "lr": 1e-4,
+        "lr": 1e-3,
         "max_prompt_length": 8,
         "max_response_length": 8,
         "total_training_steps": STEPS,
