@@ -41,6 +41,6 @@ def let_next_start(OVERLAP: tl.constexpr) -> None:
 
 @triton.jit
 def wait_for_previous(OVERLAP: tl.constexpr) -> None:
-    """Before this, a kernel must write nothing, and read nothing but weights."""
+    """Before this, a kernel must write nothing, and read only weights and the inputs of the whole forward pass."""
     if OVERLAP:
         gdc_wait()

@@ -85,8 +85,8 @@ def _add_and_norm(
     column = tl.arange(0, PADDED)
     inside = column < WIDTH
     places = tl.program_id(0).to(tl.int64) * WIDTH + column
-    wait_for_previous(OVERLAP)
     scale = tl.load(weight + column, inside, 0.0).to(tl.float32)
+    wait_for_previous(OVERLAP)
     hidden = tl.load(residual + places, inside, 0.0).to(tl.float32)
     if SLICES > 0:
         hidden += _summed(sliced, places, inside, rows.to(tl.int64) * WIDTH, SLICES)
@@ -123,21 +123,21 @@ def _rotate(
     inside = (head < HEADS + 2 * KV_HEADS) & in_half
     column = head * 2 * HALF + channel
     places = row * WIDTH + column
+    is_value = head >= HEADS + KV_HEADS
+    rotation = rotations + tl.load(positions + row) * 2 * HALF + channel
+    cosine = tl.where(is_value, 1.0, tl.load(rotation, in_half, 0.0).to(tl.float32))
+    sine = tl.where(is_value, 0.0, tl.load(rotation + HALF, in_half, 0.0).to(tl.float32))
     wait_for_previous(OVERLAP)
 
-    rotation = rotations + tl.load(positions + row) * 2 * HALF + channel
     first = _summed(sliced, places, inside, rows * WIDTH, SLICES)
     second = _summed(sliced, places + HALF, inside, rows * WIDTH, SLICES)
     if bias is not None:
         first += tl.load(bias + column, inside, 0.0)
         second += tl.load(bias + column + HALF, inside, 0.0)
-    is_value = head >= HEADS + KV_HEADS
     if query_norm is not None:
         inverse = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + epsilon)[:, None]
         first *= _norm_factor(query_norm, key_norm, channel, in_half, inverse, head < HEADS, is_value)
         second *= _norm_factor(query_norm, key_norm, channel + HALF, in_half, inverse, head < HEADS, is_value)
-    cosine = tl.where(is_value, 1.0, tl.load(rotation, in_half, 0.0).to(tl.float32))
-    sine = tl.where(is_value, 0.0, tl.load(rotation + HALF, in_half, 0.0).to(tl.float32))
     tl.store(result + places, first * cosine - second * sine, inside)
     tl.store(result + places + HALF, second * cosine + first * sine, inside)
 

@@ -67,14 +67,15 @@ def _attend(
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
     GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    wait_for_previous(OVERLAP)
     row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     kv_heads, splits = tl.num_programs(1), tl.num_programs(2)
     members, dims, offsets = tl.arange(0, PADDED_GROUP), tl.arange(0, PADDED_DIM), tl.arange(0, TILE)
     heads, in_dim = kv_head * GROUP + members, dims < DIM
     in_query = (members < GROUP)[:, None] & in_dim[None, :]
-    q = tl.load(query + row * q_row + heads[:, None] * q_head + dims[None, :] * q_dim, in_query, 0.0)
     length = tl.load(lengths + row).to(tl.int32)
+    last_page = tl.load(table + row * table_row + length // PAGE).to(tl.int64)
+    wait_for_previous(OVERLAP)
+    q = tl.load(query + row * q_row + heads[:, None] * q_head + dims[None, :] * q_dim, in_query, 0.0)
 
     top = tl.full([PADDED_GROUP], -1e30, tl.float32)
     total = tl.zeros([PADDED_GROUP], tl.float32)
@@ -82,7 +83,6 @@ def _attend(
     if split == 0:  # it stores the new token, and attends to it without reading it back
         k_new = tl.load(key + row * k_row + kv_head * k_head + dims * k_dim, in_dim, 0.0)
         v_new = tl.load(value + row * v_row + kv_head * v_head + dims * v_dim, in_dim, 0.0)
-        last_page = tl.load(table + row * table_row + length // PAGE).to(tl.int64)
         target = ((last_page * kv_heads + kv_head) * PAGE + length % PAGE) * DIM + dims
         tl.store(keys + target, k_new, in_dim)
         tl.store(values + target, v_new, in_dim)
