@@ -1,4 +1,4 @@
-"""Time GRPO steps on one GPU, with a random model of Qwen2.5's or Qwen3's shape, and give each phase's floor.
+"""Time GRPO steps on one GPU, with a random model of a published shape, and give each phase's floor.
 
     python scripts/benchmark.py short [--steps 4] [KEY=VALUE ...]
 
@@ -17,33 +17,9 @@ import time
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 A = "actor_rollout_ref"
-VOCABULARY = 151936
 UPDATES = 4  # in a step
-
-
-def qwen(family: str, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, **more: Any) -> dict[str, Any]:
-    return {
-        "model_type": family,
-        "hidden_size": hidden,
-        "intermediate_size": mlp,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "vocab_size": VOCABULARY,
-        "tie_word_embeddings": True,
-    } | more
-
-
-SHAPES = {
-    "tiny": qwen("qwen2", 128, 256, 2, 4, 2),
-    "0.5B": qwen("qwen2", 896, 4864, 24, 14, 2),
-    "1.5B": qwen("qwen2", 1536, 8960, 28, 12, 2),
-    "4B": qwen("qwen3", 2560, 9728, 36, 32, 8, head_dim=128),
-    "7B": qwen("qwen2", 3584, 18944, 28, 28, 4, tie_word_embeddings=False),
-}
 
 
 @dataclass(frozen=True)
@@ -62,6 +38,8 @@ WORKLOADS = {
     "long-prompt": Workload("1.5B", 32, 8, 1920, 161, 1024, True),
     "long-response": Workload("1.5B", 32, 8, 105, 3520, 4096, False),
     "reasoning": Workload("4B", 16, 8, 105, 1500, 8192, False),
+    "hybrid": Workload("hybrid", 128, 8, 100, 310, 1024, False),
+    "experts": Workload("experts", 128, 8, 100, 310, 1024, False),
     "7B": Workload("7B", 16, 4, 100, 310, 1024, True),
     "32k": Workload("1.5B", 4, 2, 32512, 10**6, 256, True),
     "smoke": Workload("tiny", 4, 2, 10, 4, 8, True),
@@ -72,26 +50,20 @@ def compute_score(solution_str: str) -> float:
     return zlib.crc32(solution_str.encode()) / 2**32
 
 
-def random_model(shape: str) -> Any:
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    torch.manual_seed(0)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape]), dtype=torch.bfloat16)
-
-
 def prepare(work: Workload, folder: Path) -> None:
-    from verl_like.commands.synthetic import write_prompts, write_tokenizer
+    from shapes import random_model, vocabulary_of, write_tokenizer_of
+
+    from verl_like.commands.synthetic import write_prompts
 
     model = random_model(work.shape)
-    stop_ids = VOCABULARY // work.mean_response  # how many: id 0, and the highest ids
-    model.generation_config.eos_token_id = [0, *range(VOCABULARY - stop_ids + 1, VOCABULARY)]
+    vocabulary = vocabulary_of(work.shape)
+    stop_ids = vocabulary // work.mean_response  # how many: id 0, and the highest ids
+    model.generation_config.eos_token_id = [0, *range(vocabulary - stop_ids + 1, vocabulary)]
     model.save_pretrained(folder / "model")
-    write_tokenizer(folder / "model", [f"w{index}" for index in range(257, VOCABULARY)])
+    write_tokenizer_of(work.shape, folder / "model")
     draw = random.Random(0)
     rows = []
-    for _ in range(8 * work.prompts):
+    for _ in range(16 * work.prompts):
         prompt = "".join(draw.choices(string.ascii_letters, k=work.prompt_tokens))
         rows.append((prompt, ""))
     write_prompts(folder / "prompts.jsonl", rows)
@@ -134,10 +106,11 @@ def floors_of(work: Workload, folder: Path, teraflops: float, terabytes: float) 
     """The mean over several draws of a step's response lengths."""
     import numpy as np
     from floor import Rates, floors
+    from shapes import vocabulary_of
 
     from verl_like.models.source import ModelSource
 
-    shape = ModelSource(str(folder / "model")).shape(VOCABULARY)
+    shape = ModelSource(str(folder / "model")).shape(vocabulary_of(work.shape))
     rates = Rates(teraflops * 1e12, terabytes * 1e12)
     draws = np.random.default_rng(0).geometric(1 / work.mean_response, (32, work.prompts, work.responses))
     draws = draws.clip(max=work.max_response)

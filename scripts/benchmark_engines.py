@@ -1,8 +1,9 @@
 """Time generation alone on one GPU: the native engine, and vLLM in bfloat16, FP8 and INT8.
 
     python scripts/benchmark_engines.py 1.5B 7B
+    python scripts/benchmark_engines.py hybrid experts --engines native vllm
 
-The models are random, with Qwen2.5's shapes. Every response has the same length, so each engine does the same work. The
+The models are random, of published shapes. Every response has the same length, so each engine does the same work. The
 gap is the mean absolute difference between the engine's log-probs and those of transformers in bfloat16.
 """
 
@@ -13,11 +14,12 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from benchmark import SHAPES, VOCABULARY, random_model
+from shapes import SHAPES, random_model, vocabulary_of, write_tokenizer_of
 
 from verl_like.batch import Batch
 from verl_like.config.roles import RolloutConfig
@@ -42,11 +44,14 @@ WORKLOADS = {
     "many": Workload(32, 8, 100, 128),
     "long prompts": Workload(32, 8, 1920, 16),
 }
-SIZES = {"max_length": 2048, "prefill_tokens": 16384, "cache_tokens": 110_000, "cache_bytes": 6 * GIB}
-PLANS = [
-    EnginePlan(name, "bfloat16", graphs=True, quantization=quantization, **SIZES)
-    for name, quantization in (("vllm", None), ("vllm", "fp8"), ("vllm", "int8"), ("native", None))
-]
+SIZES = {"max_length": 2048, "prefill_tokens": 16384, "cache_tokens": 110_000, "cache_bytes": 12 * GIB}
+PLANS = {
+    "vllm": EnginePlan("vllm", "bfloat16", graphs=True, **SIZES),
+    "fp8": EnginePlan("vllm", "bfloat16", graphs=True, quantization="fp8", **SIZES),
+    "int8": EnginePlan("vllm", "bfloat16", graphs=True, quantization="int8", **SIZES),
+    "native": EnginePlan("native", "bfloat16", graphs=True, **SIZES),
+}
+PROMPT_IDS = range(1000, 150_000)  # every shape has them, and none is special
 SEEDS = itertools.count()
 
 
@@ -60,7 +65,7 @@ def timed(work: Callable[..., object], *arguments: Any) -> float:
 def generate(engine: Engine, work: Workload, log_probs: bool) -> list[tuple[Request, Completion]]:
     """New prompts at each call, so that none is in the cache."""
     generator = np.random.default_rng(next(SEEDS))
-    prompts = generator.integers(VOCABULARY, size=(work.prompts, work.prompt_tokens), dtype=np.int32)
+    prompts = generator.integers(PROMPT_IDS.start, PROMPT_IDS.stop, (work.prompts, work.prompt_tokens), np.int32)
     sampling = Sampling(ignore_eos=True)
     requests = []
     for index in range(work.prompts * work.responses):
@@ -79,18 +84,19 @@ def log_prob_gap(engine: Engine, model: Any) -> float:
     prompts = [request.prompt_ids for request, _ in pairs]
     responses = [completion.token_ids for _, completion in pairs]
     batch = Batch.from_lists(prompts, range(len(pairs)), responses)
-    expected = plain_outputs(model, batch, VOCABULARY)["log_probs"].numpy()
+    expected = plain_outputs(model, batch, model.config.get_text_config().vocab_size)["log_probs"].numpy()
     sampled = np.concatenate([completion.log_probs for _, completion in pairs])
     return float(np.abs(sampled - expected).mean())
 
 
-def start(rank: Rank, model: Any, plan: EnginePlan) -> Engine:
+def start(rank: Rank, shape: str, model: Any, plan: EnginePlan) -> Engine:
     with tempfile.TemporaryDirectory() as folder:
         model.config.architectures = [type(model).__name__]
         model.config.save_pretrained(folder)
+        write_tokenizer_of(shape, Path(folder))
         if plan.name == "native":
-            return NativeEngine(rank.device, ModelSource(folder), plan, VOCABULARY, [0])
-        return VllmEngine(rank, ModelSource(folder), plan, RolloutConfig(), VOCABULARY, [0])
+            return NativeEngine(rank.device, ModelSource(folder), plan, vocabulary_of(shape), [0])
+        return VllmEngine(rank, ModelSource(folder), plan, RolloutConfig(), vocabulary_of(shape), [0])
 
 
 def measure(engine: Engine, model: Any, plan: EnginePlan) -> dict[str, float]:
@@ -106,15 +112,17 @@ def measure(engine: Engine, model: Any, plan: EnginePlan) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shapes", nargs="+", choices=SHAPES)
-    shapes = parser.parse_args().shapes
+    parser.add_argument("--engines", nargs="+", choices=PLANS, default=list(PLANS))
+    options = parser.parse_args()
     store, port = open_store("127.0.0.1", 1)
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     rank = Rank(0, 1, "cuda", store)
     first = None  # it stays: vLLM's one pool for CUDA graphs cannot be used again once it is empty
-    for shape in shapes:
+    for shape in options.shapes:
         model = random_model(shape)
-        for plan in PLANS:
-            engine = start(rank, model, plan)
+        for name in options.engines:
+            plan = PLANS[name]
+            engine = start(rank, shape, model, plan)
             if first is None:
                 first = engine
             results = measure(engine, model, plan)

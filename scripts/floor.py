@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from verl_like.planning.plan import ModelShape
+from verl_like.planning.plan import ExpertShape, ModelShape
 
 BYTES = 2  # bfloat16
 
@@ -43,9 +43,19 @@ def _decoding(shape: ModelShape, lengths: np.ndarray, prompt_tokens: int, rates:
     rows = running.sum((0, 1))
     groups = running.any(1).sum(0)
     weights = shape.active_parameters + shape.vocabulary * shape.hidden
-    reading_weights = weights * BYTES / rates.bytes
+    reading_weights = (weights + _further_experts(shape.experts, rows)) * BYTES / rates.bytes
     multiplying = 2 * weights * rows / rates.flops
     products = np.maximum(reading_weights, multiplying)
     cached_tokens = groups * prompt_tokens + rows * positions
-    cache_bytes = cached_tokens * 2 * shape.layers * shape.kv_heads * shape.head_dim * BYTES
-    return float((products + cache_bytes / rates.bytes).sum())
+    cache_bytes = cached_tokens * 2 * shape.attention_layers * shape.kv_heads * shape.head_dim * BYTES
+    state_bytes = 2 * rows * shape.state_bytes  # read, and written
+    return float((products + (cache_bytes + state_bytes) / rates.bytes).sum())
+
+
+def _further_experts(experts: ExpertShape, rows: np.ndarray) -> np.ndarray | int:
+    """The parameters that so many rows use beyond those of one row, if each chooses its experts at random."""
+    if not experts.count:
+        return 0
+    share_of_one = experts.per_token / experts.count
+    share_of_all = 1 - (1 - share_of_one) ** rows
+    return experts.parameters * (share_of_all - share_of_one)
