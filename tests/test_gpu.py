@@ -26,7 +26,7 @@ from support.runs import column, fine_tune, toy_rows, toy_settings, train, write
 from support.vision import pictured_rows, tiny_vlm
 from support.workers import inside, start_actor, start_rollout
 from verl_like.controller import ResourcePool
-from verl_like.models import attention
+from verl_like.models import attention, llama
 from verl_like.planning.plan import Limits
 from verl_like.rollout.engine import Sampling
 
@@ -75,7 +75,7 @@ def test_the_fused_blocks_equal_transformers(family, dtype, tolerance):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
-@pytest.mark.parametrize("family", FUSED_FAMILIES)
+@pytest.mark.parametrize("family", llama.FAMILIES)
 def test_the_training_block_equals_transformers(family, dtype, tolerance):
     check_training_block("cuda", family, dtype, tolerance)
 

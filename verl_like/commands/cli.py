@@ -1,5 +1,6 @@
 """The command line: Hydra overrides in, one message and an exit status out."""
 
+import contextlib
 import logging
 import sys
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ import yaml
 from verl_like.api.methods import Method
 from verl_like.commands.command_line import CommandLine, set_environment
 from verl_like.commands.sweep import is_sweep, sweep
+from verl_like.config import Config
 from verl_like.config.keys import Dialect
 from verl_like.config.verl_keys import PPO
 from verl_like.environment import quiet_libraries
@@ -60,9 +62,19 @@ def train(arguments: Sequence[str], usage: str | None, method: Method) -> int:
     if config.trainer.dry_run == "config":
         print("The settings are valid.")
         return 0
-    from verl_like.trainer.run import run  # this takes seconds, which a check of the settings should not wait for
+    _run(config, method)
+    return 0
 
-    return run(config, method.job_class())
+
+def _run(config: Config, method: Method) -> None:
+    """Both imports take seconds. A check of the settings waits for neither, and the ranks start between them."""
+    from verl_like.trainer.pool_sources import EarlyPool
+
+    with contextlib.closing(EarlyPool()) as pools:
+        pools.start(config)
+        from verl_like.trainer.run import execute
+
+        execute(config, method.job_class(), pools, may_exit=True)
 
 
 def _show_settings(line: CommandLine, method: Method) -> None:

@@ -43,7 +43,8 @@ def connect(ray_init: Mapping[str, Any] | None = None, nodes: int = 1) -> Iterat
         yield
         return
     arguments = _init_arguments(ray_init or {})
-    address = arguments.pop("address", None) or os.environ.get("RAY_ADDRESS") or _running_cluster() or "local"
+    address = address_of(ray_init or {})
+    arguments.pop("address", None)
     if nodes > 1 and address == "local":
         raise InputError(
             f"trainer.nnodes={nodes} needs a running Ray cluster. Use `ray job submit`, or set RAY_ADDRESS."
@@ -62,6 +63,11 @@ def connect(ray_init: Mapping[str, Any] | None = None, nodes: int = 1) -> Iterat
         finally:
             if own_id is None or own_id == connection_id():  # or else the caller has made a connection of its own
                 ray.shutdown()
+
+
+def address_of(ray_init: Mapping[str, Any]) -> str:
+    """Where `connect` goes. "local" stands for an embedded cluster."""
+    return ray_init.get("address") or os.environ.get("RAY_ADDRESS") or _running_cluster() or "local"
 
 
 def connection_id() -> str | None:

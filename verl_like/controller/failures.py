@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import ray
-import torch
 from ray.exceptions import RayError, RayTaskError
 
 from verl_like.errors import InputError, OutOfMemory, WorkerError
@@ -15,6 +14,8 @@ STACK_SECONDS = 5.0
 
 def explained(hosts: Sequence[Any], failures: dict[int, RayError], stuck: list[int], what: str) -> Exception:
     """`failures` are by rank, and `stuck` are the ranks that have not returned."""
+    import torch  # not sooner: see host.py
+
     rank = min(failures, key=lambda rank: _distance_from_the_cause(failures[rank]))
     error = failures[rank]
     if not isinstance(error, RayTaskError):

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from verl_like.controller.pool import ResourcePool
 from verl_like.controller.watchdog import Call
-from verl_like.dispatch import Dispatch
+
+if TYPE_CHECKING:
+    from verl_like.dispatch import Dispatch
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -75,5 +77,5 @@ class WorkerGroup:
         return f"{self._role}.{method.__name__}"
 
 
-def _dispatch_of(method: Any) -> Dispatch:
+def _dispatch_of(method: Any) -> "Dispatch":
     return method.dispatch

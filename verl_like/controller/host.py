@@ -1,21 +1,28 @@
-"""The Ray actor that holds one rank and all the roles on it."""
+"""The Ray actor that holds one rank and all the roles on it.
+
+Only its methods import torch, so that the driver can start the ranks before it has spent seconds on that itself.
+"""
 
 import gc
+import importlib
 import logging
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import ray
-import torch
-import torch.distributed as dist
 
 from verl_like.controller.node import assigned_gpu, interface_with
-from verl_like.parallel.rank import Rank, open_store, usable_cores
+from verl_like.parallel.cores import usable_cores
 from verl_like.signals import leave_stopping_to_driver
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+    from verl_like.parallel.rank import Rank
 
 ASIDE = "aside"
 MOST_THREADS = {"cuda": 4, "cpu": 64}
@@ -29,10 +36,16 @@ class Host:
         leave_stopping_to_driver()
         logging.basicConfig(format="%(message)s")
         self._rank: Rank | None = None
-        self._store: dist.Store | None = None
+        self._store: Store | None = None
         self._thread = threading.get_ident()
 
+    def load(self, modules: Sequence[str]) -> None:
+        for module in modules:
+            importlib.import_module(module)
+
     def open_store(self, world_size: int) -> tuple[str, int]:
+        from verl_like.parallel.rank import open_store
+
         address = ray.util.get_node_ip_address()
         self._store, port = open_store(address, world_size)
         return address, port
@@ -40,6 +53,11 @@ class Host:
     def join(
         self, index: int, world_size: int, ranks_per_node: int, device: str, store_address: tuple[str, int]
     ) -> None:
+        import torch
+        import torch.distributed as dist
+
+        from verl_like.parallel.rank import Rank
+
         address, port = store_address
         self._thread = threading.get_ident()
         gpu = assigned_gpu() if device == "cuda" else 0
@@ -68,6 +86,8 @@ class Host:
         return worker.share_size
 
     def remove_roles(self) -> None:
+        import torch
+
         assert self._rank is not None
         while self._rank.roles:
             self._rank.roles.popitem()[1].close()

@@ -4,7 +4,6 @@ import os
 
 import psutil
 import ray
-import torch
 
 
 def assigned_gpu() -> int:
@@ -12,6 +11,8 @@ def assigned_gpu() -> int:
 
     It is 0, unless RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES makes Ray show each actor all of the node's GPUs.
     """
+    import torch
+
     (assigned,) = ray.get_gpu_ids()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     index = visible.split(",").index(str(assigned)) if visible else int(assigned)

@@ -15,7 +15,7 @@ from verl_like.controller import placement, ray_private
 from verl_like.controller.host import Host
 from verl_like.controller.watchdog import Call
 from verl_like.errors import Abandoned
-from verl_like.parallel.rank import usable_cores
+from verl_like.parallel.cores import usable_cores
 
 WORKER_ENVIRONMENT = {
     "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
@@ -99,6 +99,11 @@ class ResourcePool:
         """Replace every rank by a new process without roles, on the same devices."""
         self.kill_ranks()
         self._start_ranks()
+
+    def preload(self, modules: Sequence[str]) -> None:
+        """Let the ranks import these now. It does not wait."""
+        for host in self.hosts:
+            host.load.remote(modules)
 
     def join(self) -> tuple[str, int]:
         """Wait until the ranks have started and found each other. Returns the address of the store that they share.

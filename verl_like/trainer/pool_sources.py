@@ -8,8 +8,12 @@ from typing import Any, Protocol
 
 from verl_like.config import Config
 from verl_like.controller import ResourcePool, connect
-from verl_like.controller.cluster import connection_id
-from verl_like.errors import WorkerError
+from verl_like.controller.cluster import address_of, connection_id
+from verl_like.errors import InputError, WorkerError
+from verl_like.parallel.cores import usable_cores
+
+CORES_FOR_A_HEAD_START = 4
+SLOW_IMPORTS = ("verl_like.workers.actor", "verl_like.workers.rollout")
 
 
 class PoolSource(Protocol):
@@ -38,6 +42,32 @@ class OwnPool:
 
     def forbid_reuse(self) -> None:
         """There is no later run."""
+
+
+class EarlyPool(OwnPool):
+    """A command's own ranks. They import their libraries while the driver imports its own and checks the inputs."""
+
+    def __init__(self) -> None:
+        self._cluster = contextlib.ExitStack()
+        self._unused: ResourcePool | None = None
+
+    def start(self, config: Config) -> None:
+        """Only on a cluster of its own: on a shared one, a run with bad inputs should take no devices."""
+        is_embedded = address_of(config.ray_kwargs.ray_init) == "local"
+        if config.trainer.dry_run or not is_embedded or usable_cores() < CORES_FOR_A_HEAD_START:
+            return
+        with contextlib.suppress(InputError):  # it comes again in its turn, if the run needs ranks
+            self._cluster.enter_context(super().cluster(config))
+            self._unused = ResourcePool.of(config)
+            self._unused.preload(SLOW_IMPORTS)
+
+    def pool(self, config: Config) -> AbstractContextManager[ResourcePool]:
+        early = self._unused
+        self._unused = None
+        return early or super().pool(config)
+
+    def close(self) -> None:
+        self._cluster.close()
 
 
 class BorrowedPool:
