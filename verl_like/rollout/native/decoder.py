@@ -12,7 +12,9 @@ from verl_like.models.attention import to_device
 from verl_like.rollout.engine import Request
 from verl_like.rollout.native.adjustments import Adjustments
 from verl_like.rollout.native.model import CachedModel
+from verl_like.rollout.native.pages import FIRST_STATE
 from verl_like.rollout.native.reports import Reports, Wanted
+from verl_like.rollout.native.rounds import ON_DEVICE, Draws, Round
 from verl_like.rollout.native.sampler import Sampler
 
 ROW_COLUMNS = {
@@ -55,6 +57,7 @@ class Decoder:
         self._step = zeros(1, dtype=torch.int64)
         self._tokens = zeros(round_steps, rows, dtype=torch.int64)
         self._log_probs = zeros(round_steps, rows)
+        self._last_tokens = zeros(FIRST_STATE + rows, dtype=torch.int64)  # of each request, at its `state`
         self.reports = Reports(model.module, round_steps, rows)
         self._graphs: dict[Variant, torch.cuda.CUDAGraph] = {}
 
@@ -82,6 +85,27 @@ class Decoder:
         log_probs = self._log_probs[:steps, :count].T.cpu().numpy()
         self.reports.note_round(wanted, requests, tokens)
         return tokens, log_probs
+
+    def start(self, work: Round) -> Draws:
+        """Queue a round on the device, behind any that still runs."""
+        slots = work.slots
+        wanted = self.reports.wanted(work.requests)
+        size = self._padded(len(slots))
+        variant = Variant(size, int(slots["top_k"].max()), bool((slots["top_p"] < 1).any()), wanted)
+        adjustments = Adjustments.of(slots, work.penalised_ids, (size, self._model.rule.vocabulary), self._device)
+        step = partial(self._one_step, variant, adjustments) if adjustments else self._stepper(variant)
+
+        for name, column in self._rows.items():
+            _fill(column[:size], slots[name])
+        _fill(self._table[:size], work.table)
+        tokens = self._rows["token"][: len(slots)]
+        states = self._rows["state"][: len(slots)]
+        torch.where(tokens == ON_DEVICE, self._last_tokens[states], tokens, out=tokens)
+        self._step.zero_()
+        for _ in range(work.steps):
+            step()
+        self._last_tokens.index_copy_(0, states, tokens)
+        return Draws(self._tokens[: work.steps, : len(slots)], self._log_probs[: work.steps, : len(slots)])
 
     def forget_graphs(self) -> None:
         """They hold addresses, which change when memory is released."""
@@ -136,6 +160,13 @@ class Decoder:
             graph.capture_end()
         torch.cuda.synchronize()
         return graph
+
+
+def _fill(buffer: torch.Tensor, first_rows: np.ndarray) -> None:
+    """The other rows become padding. It does not wait for the device."""
+    on_host = torch.zeros(buffer.shape, dtype=buffer.dtype, pin_memory=buffer.is_cuda)
+    on_host.numpy()[: len(first_rows)] = first_rows
+    buffer.copy_(on_host, non_blocking=True)
 
 
 @cache
