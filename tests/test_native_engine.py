@@ -136,6 +136,8 @@ check_fused_draw('cpu')
 check_sliced_product('cpu')
 check_head_kernels('cpu')
 check_tiled_attention('cpu')
+for family in ('qwen2', 'qwen3'):
+    check_training_block('cpu', family)
 from verl_like.rollout.native import fused_blocks, kernels
 fused_blocks.project = kernels.projection.sliced_product
 for family in FUSED_FAMILIES:

@@ -1,5 +1,6 @@
 """The native engine: admit, prefill, decode a round, look at what ended."""
 
+from collections import deque
 from collections.abc import Collection, Sequence
 
 import torch
@@ -13,11 +14,12 @@ from verl_like.rollout.buckets import batch_sizes
 from verl_like.rollout.engine import Completion, Request
 from verl_like.rollout.native.decoder import Decoder
 from verl_like.rollout.native.model import CachedModel
+from verl_like.rollout.native.rounds import Draws, Round
 from verl_like.rollout.native.scheduler import Scheduler
 from verl_like.rollout.stop_strings import StopStrings
 
-# Steps between two looks at which rows have ended. A look stalls a GPU; a row that has ended wastes the round's rest.
-ROUND_STEPS = {"cuda": 16, "cpu": 1}
+# Steps between two looks at which rows have ended. On a GPU, the host looks at one round while the next one runs.
+ROUND_STEPS = {"cuda": 8, "cpu": 1}
 
 
 class NativeEngine:
@@ -38,6 +40,8 @@ class NativeEngine:
         self._model = CachedModel(source, plan, vocabulary, device, self.scheduler.page_count, page_tokens)
         self._decoder = Decoder(self._model, self.scheduler.table.shape, round_steps, _graph_sizes(plan, graph_sizes))
         self._reports = self._decoder.reports
+        self._works_ahead = round_steps > 1
+        self._unread: deque[tuple[Round, Draws]] = deque()
         self._weights = Offload(keep=False)
         self._cache = Offload(keep=False)
         self._loaded = False
@@ -66,6 +70,17 @@ class NativeEngine:
 
     @torch.no_grad()
     def step(self) -> list[Completion]:
+        self._prefill()
+        work = self.scheduler.next_round()
+        if work:
+            self._unread.append((work, self._decoder.start(work)))
+        left_running = 1 if work and self._can_wait(work) else 0
+        completions = []
+        while len(self._unread) > left_running:
+            completions += self._record(*self._unread.popleft())
+        return completions
+
+    def _prefill(self) -> None:
         scheduler = self.scheduler
         while True:
             admission = scheduler.admit()
@@ -75,14 +90,15 @@ class NativeEngine:
                 scheduler.slots["shift"][slot] = prefix.shift
             if not admission.prefills:
                 break
-        running, steps = scheduler.next_round()
-        if not steps:
-            return []
-        penalised_ids = scheduler.penalised_ids(running)
-        token_ids, log_probs = self._decoder.run(
-            scheduler.slots[running], scheduler.table[running], steps, penalised_ids, scheduler.running_requests
-        )
-        return self._reports.added_to(scheduler.record(running, token_ids, log_probs))
+
+    def _can_wait(self, work: Round) -> bool:
+        """Whether the next round can start before this one is read. It would overwrite what a report needs."""
+        return self._works_ahead and not work.penalised_ids and not any(self._reports.wanted(work.requests))
+
+    def _record(self, work: Round, draws: Draws) -> list[Completion]:
+        token_ids, log_probs = draws.read()
+        self._reports.note_round(self._reports.wanted(work.requests), work.requests, token_ids)
+        return self._reports.added_to(self.scheduler.record(work, token_ids, log_probs))
 
     @torch.no_grad()
     def load_weights(self, weights: Weights) -> None:

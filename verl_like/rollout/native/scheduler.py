@@ -1,8 +1,10 @@
 """Which requests run, and in which pages. It works on whole arrays, once per round of several tokens.
 
 A request's last known token is never in the cache: it is the input of the next decoding step.
+A round may start before the one before it is recorded. A request that ended meanwhile draws in vain for one round.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -13,14 +15,16 @@ from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.engine import Completion, FinishReason, Request, check_lengths
 from verl_like.rollout.native.pages import FIRST_STATE, SCRATCH, Pages
 from verl_like.rollout.native.prefills import Admission, PageCopy, PartialCopy, Prefix, Run, Start
+from verl_like.rollout.native.rounds import ON_DEVICE, Round
 from verl_like.rollout.stop_strings import StopStrings
 
 # Most attention kernels copy a prefix's keys and values for each run after it. So many take about one token's memory.
 COPIED_KEYS_PER_TOKEN = 8
 SLOT = np.dtype(
     [
+        ("stay", np.int64),  # counts the times that any slot was occupied; 0 while this one is free
         ("token", np.int64),  # the last known one
-        ("length", np.int64),  # tokens in the cache
+        ("length", np.int64),  # tokens in the cache, after the rounds that have started
         ("shift", np.int64),  # of its positions, which images can leave behind its length
         ("state", np.int64),  # the row of its recurrent states
         ("seed", np.int64),
@@ -33,6 +37,7 @@ SLOT = np.dtype(
         ("has_own_stops", np.bool_),
         ("made", np.int64),  # tokens that this engine has drawn
         ("limit", np.int64),  # of `made`
+        ("steps_left", np.int64),  # until the limit, after the rounds that have started
         ("pages", np.int64),
     ]
 )
@@ -74,16 +79,12 @@ class Scheduler:
         self._free_slots = list(reversed(range(plan.max_requests)))
         self._waiting: deque[Progress] = deque()
         self._prefix: Prefix | None = None  # kept for the rest of a group that was admitted in part
+        self._stays = itertools.count(1)
         self.preemptions = 0
 
     @property
     def busy(self) -> bool:
         return bool(self._requests or self._waiting)
-
-    @property
-    def running_requests(self) -> Collection[Request]:
-        """In the order of the slots that `next_round` gives."""
-        return self._requests.values()
 
     def waiting(self) -> list[int]:
         return [entry.request.id for entry in self._waiting if not len(entry.token_ids)]
@@ -149,12 +150,14 @@ class Scheduler:
             self._drop_prefix()
         return admission
 
-    def next_round(self) -> tuple[np.ndarray, int]:
-        """The slots to decode and the number of steps. If pages run out, the youngest requests wait again."""
+    def next_round(self) -> Round | None:
+        """It counts as started. If pages run out, the youngest requests wait again."""
         while True:
             running = self._running()
-            tokens_left = self.slots["limit"][running] - self.slots["made"][running]
-            steps = min(self._round_steps, int(tokens_left.max(initial=0)))
+            running = running[self.slots["steps_left"][running] > 0]
+            if not len(running):
+                return None
+            steps = min(self._round_steps, int(self.slots["steps_left"][running].max()))
             missing = self._missing_pages(running, steps)
             if missing.sum() <= self._pages.available:
                 break
@@ -167,17 +170,25 @@ class Scheduler:
             growing = running[missing > added]
             self.table[growing, self.slots["pages"][growing]] = self._pages.take(len(growing))
             self.slots["pages"][growing] += 1
-        return running, steps
+        requests = [self._requests[slot] for slot in running.tolist()]
+        started = Round(steps, running, self.slots[running], self.table[running], requests, self._penalised(running))
+        self.slots["token"][running] = ON_DEVICE
+        self.slots["length"][running] += steps
+        self.slots["steps_left"][running] -= steps
+        return started
 
-    def penalised_ids(self, running: np.ndarray) -> dict[int, np.ndarray]:
-        """All tokens so far of each request with a repetition penalty, by its row in `running`."""
+    def _penalised(self, running: np.ndarray) -> dict[int, np.ndarray]:
         rows = (self.slots["repetition_penalty"][running] != 1).nonzero()[0]
         return {int(row): self._progress(int(running[row])).all_ids() for row in rows}
 
-    def record(self, running: np.ndarray, token_ids: np.ndarray, log_probs: np.ndarray) -> list[Completion]:
+    def record(self, started: Round, token_ids: np.ndarray, log_probs: np.ndarray) -> list[Completion]:
         """Take a round's [requests, steps] results. What a request made after its end is cut off."""
+        is_still_here = self.slots["stay"][started.running] == started.slots["stay"]
+        running = started.running[is_still_here]
+        token_ids = token_ids[is_still_here]
+        log_probs = log_probs[is_still_here]
         slots = self.slots[running]
-        steps = token_ids.shape[1]
+        steps = started.steps
         places = slots["made"][:, None] + np.arange(steps)
         self._token_ids[running[:, None], places] = token_ids
         self._log_probs[running[:, None], places] = log_probs
@@ -190,8 +201,6 @@ class Scheduler:
         last_step = ends.argmax(1)
 
         self.slots["made"][running] += np.where(ended, last_step + 1, steps)
-        self.slots["length"][running] += steps
-        self.slots["token"][running] = token_ids[:, -1]
         completions = []
         for row in ended.nonzero()[0]:
             reason: FinishReason = "stop" if stops[row, last_step[row]] else "length"
@@ -251,7 +260,9 @@ class Scheduler:
         request = progress.request
         sampling = request.sampling
         made = len(progress.token_ids)
+        limit = request.tokens_left(self._plan.max_length)
         state = {
+            "stay": next(self._stays),
             "token": ids[-1],
             "length": len(ids) - 1,
             "shift": 0,
@@ -265,7 +276,8 @@ class Scheduler:
             "stops_at_eos": not sampling.ignore_eos,
             "has_own_stops": bool(sampling.stop or sampling.stop_token_ids),
             "made": made,
-            "limit": request.tokens_left(self._plan.max_length),
+            "limit": limit,
+            "steps_left": limit - made,
             "pages": len(pages),
         }
         self.slots[slot] = tuple(state[name] for name in SLOT.names or ())
@@ -284,6 +296,7 @@ class Scheduler:
         pages = self.table[slot, : self.slots["pages"][slot]]
         self._pages.release(pages)
         pages[:] = SCRATCH
+        self.slots["stay"][slot] = 0
         self._free_slots.append(slot)
         del self._requests[slot]
         return progress
