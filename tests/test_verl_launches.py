@@ -15,6 +15,7 @@ from support.agents import gsm8k_rows, tool_file
 from support.launches import kind_of
 from support.models import tiny, tiny_caller, tiny_judge
 from support.runs import column, toy_rows, train, write_rows
+from support.sglang import sglang_python
 from support.vision import pictured_rows, tiny_vlm
 from verl_like.commands.cli import parse_settings
 from verl_like.config import load_config
@@ -46,7 +47,7 @@ def arguments_of(name):
     return [*re.findall(r"--config-name=\w+", origin), *overrides]
 
 
-def scaled_down(name, folder, cleanups):
+def scaled_down(name, folder, cleanups, last=()):
     """Another model, data, sizes and paths, and stand-ins for the files that the launch names."""
     config = load_config(parse_settings(arguments_of(name)))
     vision = re.search(r"VL|Qwen3\.5", config.actor_rollout_ref.model.path)
@@ -83,7 +84,7 @@ def scaled_down(name, folder, cleanups):
         changes.append("rollout.n_gpus_per_node=2")
     if hasattr(kind_of(name), "changes"):
         changes += kind_of(name).changes(config, folder, cleanups)
-    return parse_settings([*arguments_of(name), *changes])
+    return parse_settings([*arguments_of(name), *changes, *last])
 
 
 @pytest.mark.parametrize("name", LAUNCHES)
@@ -116,10 +117,33 @@ def test_every_key_that_three_scripts_set_is_known():
 def test_a_launch_trains_two_steps(pool, tmp_path, name, count):
     with ExitStack() as cleanups:
         settings = scaled_down(name, tmp_path, cleanups)
-        config = load_config(settings)
-        size = 2 if count == 2 <= config.rollout.tensor_model_parallel_size else 1
-        runs_vllm = config.rollout.name == "vllm" or config.rollout.tensor_model_parallel_size > 1
-        steps = train(pool(count, vllm=size if runs_vllm else 0), settings)
+        steps = train(pool(count, vllm=vllm_kind(name, load_config(settings), count)), settings)
+    assert_trained(name, settings, steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["v061_multiturn_tool", "sglang_multiturn_vl"])
+def test_a_launch_trains_on_sglang_itself(pool, tmp_path, messages, name):
+    own = [f"{A}.rollout.sglang_python={sglang_python()}", f"{A}.actor.fsdp_config.dtype=float32"]
+    with ExitStack() as cleanups:
+        settings = scaled_down(name, tmp_path, cleanups, own)
+        steps = train(pool(2), settings)
+    assert "Engine: SGLang" in messages.text
+    assert_trained(name, settings, steps)
+    assert max(column(steps, "training/rollout_probs_diff_max")) < 1e-4
+
+
+def vllm_kind(name, config, count):
+    """vLLM keeps its process groups for good, so each kind of engine needs a pool of its own."""
+    tensor_parallel = config.rollout.tensor_model_parallel_size
+    if config.rollout.name != "vllm" and tensor_parallel == 1:
+        return 0
+    size = 2 if count == 2 <= tensor_parallel else 1
+    return f"{size} with experts" if "moe" in name else size
+
+
+def assert_trained(name, settings, steps):
+    config = load_config(settings)
     assert len(column(steps, "actor/grad_norm")) == 2
     alarms = column(steps, "training/rollout_alarm")
     assert alarms == [0, 0] or (alarms == [0] and config.trainer.v1.is_async)  # a batch may have no fresh token
