@@ -8,14 +8,16 @@ import pytest
 import torch
 import transformers
 
-from support.batches import assert_equal, plain_update, random_batch, whole
+from support.batches import assert_equal, plain_update, random_batch, relative_error, whole
 from support.experts import largest_gradient_error
+from support.families import ROWS
 from support.marks import slow_except
-from support.models import source, tiny
+from support.models import VOCABULARY, source, tiny
 from support.runs import column, saved_tensors, toy_settings, train
 from support.workers import inside, start_actor
 from verl_like.models.experts import experts_of, use_grouped_products
 from verl_like.models.plain import plain_model
+from verl_like.models.source import ModelSource
 from verl_like.models.weights import in_memory_names, open_weights
 from verl_like.planning.plan import Limits
 
@@ -98,6 +100,22 @@ def test_expert_parallelism_gives_the_update_of_one_rank(pool, layout):
         assert norm == pytest.approx(alone.update(batch, 1e-4).shared["grad_norm"], rel=1e-4)
     assert norm > 1  # so it was clipped
     assert_equal(actor.weights()[-1], alone.weights()[0], 5e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row", [row for row in ROWS if "experts" in row.features], ids=lambda row: row.id)
+def test_every_familys_experts_can_be_divided(pool, row):
+    """Llama 4's do not follow transformers' interface, and the planner knows."""
+    shape = ModelSource(str(row.folder())).shape(VOCABULARY)
+    assert shape.has_experts
+    assert shape.is_traceable == (row.id != "llama4")
+    if shape.is_traceable:
+        batch = whole(random_batch())
+        _, _, gradients = plain_update(row.folder(), batch)
+        actor = start_actor(pool(2), row.folder(), expert_parallel=2, recomputed_layers=1, training=Limits(40))
+        actor.backward(batch)
+        expected = {name: gradient for name, gradient in gradients.items() if gradient is not None}
+        assert relative_error(actor.gradients()[0], expected) < 1e-4
 
 
 def test_a_rank_reads_only_its_own_experts_from_the_files():
