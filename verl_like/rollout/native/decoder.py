@@ -1,15 +1,13 @@
 """Rounds of decoding steps that need nothing from the host. On a GPU, each step is one CUDA graph."""
 
 import bisect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from verl_like.models.attention import to_device
-from verl_like.rollout.engine import Request
 from verl_like.rollout.native.adjustments import Adjustments
 from verl_like.rollout.native.model import CachedModel
 from verl_like.rollout.native.pages import FIRST_STATE
@@ -60,31 +58,6 @@ class Decoder:
         self._last_tokens = zeros(FIRST_STATE + rows, dtype=torch.int64)  # of each request, at its `state`
         self.reports = Reports(model.module, round_steps, rows)
         self._graphs: dict[Variant, torch.cuda.CUDAGraph] = {}
-
-    def run(
-        self,
-        slots: np.ndarray,
-        table: np.ndarray,
-        steps: int,
-        penalised_ids: Mapping[int, np.ndarray],
-        requests: Collection[Request] = (),
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The [rows, steps] tokens that follow, and their log-probabilities. `requests` are those of the rows."""
-        count = len(slots)
-        wanted = self.reports.wanted(requests)
-        variant = Variant(self._padded(count), int(slots["top_k"].max()), bool((slots["top_p"] < 1).any()), wanted)
-        adjustments = Adjustments.of(slots, penalised_ids, (variant.rows, self._model.rule.vocabulary), self._device)
-        step = partial(self._one_step, variant, adjustments) if adjustments else self._stepper(variant)
-        self._clear()
-        for name, column in self._rows.items():
-            column[:count] = to_device(torch.from_numpy(slots[name].copy()), self._device)
-        self._table[:count] = to_device(torch.from_numpy(table), self._device)
-        for _ in range(steps):
-            step()
-        tokens = self._tokens[:steps, :count].T.cpu().numpy()
-        log_probs = self._log_probs[:steps, :count].T.cpu().numpy()
-        self.reports.note_round(wanted, requests, tokens)
-        return tokens, log_probs
 
     def start(self, work: Round) -> Draws:
         """Queue a round on the device, behind any that still runs."""
