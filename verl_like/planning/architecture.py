@@ -51,7 +51,7 @@ def forced_engine(config: Config, hardware: Hardware, shape: ModelShape, notes: 
     """The engine for a model that the native one cannot serve. None leaves the choice to the usual rules."""
     traits = shape.traits
     wanted = config.rollout.name
-    if not traits.why_not_native or wanted not in ("auto", "native", "hf"):
+    if not traits.why_not_native or wanted == "vllm":
         return None
     reason = f"the native engine cannot serve this model: {traits.why_not_native}"
     if wanted == "native":

@@ -16,7 +16,7 @@ def with_engines(config: Config, source: ModelSource, shape: ModelShape) -> Mode
     """The shape, with what the planner needs to choose an engine."""
     if config.rollout.quantization and source.config().model_type == "gpt_oss":
         raise InputError("actor_rollout_ref.rollout.quantization: vLLM cannot take new weights of gpt-oss in 8 bits.")
-    if config.rollout.name not in ("auto", "native", "hf"):
+    if config.rollout.name == "vllm":
         return shape
     if shape.traits.stock_attention:
         reason: str | None = "it runs only packed models"
@@ -24,7 +24,7 @@ def with_engines(config: Config, source: ModelSource, shape: ModelShape) -> Mode
         reason = why_not_native(source, check=config.trainer.check_models)
     if reason is None:
         return shape
-    in_vllm = config.rollout.name == "auto" and _in_vllm(source)
+    in_vllm = config.rollout.name not in ("native", "hf") and _in_vllm(source)
     return replace(shape, traits=replace(shape.traits, why_not_native=reason, in_vllm=in_vllm))
 
 
