@@ -289,7 +289,9 @@ ROWS = [
     Row("mistral3", "Mistral Small 3", mistral3, features="wrapper", vllm_reads_files=False),
     Row("ministral3", "Ministral 3", ministral3, features="wrapper, FP8 files", vllm_reads_files=False),
     Row("llama4", "Llama 4", llama4, VLLM, features="wrapper, chunked attention, experts", in_ci=True),
-    Row("gpt_oss", "gpt-oss", gpt_oss, VLLM, features="sinks, experts, MXFP4 files", in_ci=True),
+    Row(
+        "gpt_oss", "gpt-oss", gpt_oss, VLLM, features="sinks, experts, MXFP4 files", in_ci=True, vllm_reads_files=False
+    ),
     Row("deepseek_v3", "DeepSeek-V3", deepseek_v3, VLLM, features="latent attention, experts, FP8 files", in_ci=True),
     Row("moonlight", "Moonlight", moonlight, VLLM, features="latent attention, experts"),
     Row("glm4_moe", "GLM-4.5 to 4.7", glm4_moe, features="experts"),

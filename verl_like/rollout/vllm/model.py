@@ -23,6 +23,7 @@ class VllmModel:
         for name, module in self.module.named_modules():
             if name.endswith("logits_processor"):
                 module.register_forward_hook(partial(_mask_spare_ids, vocabulary))
+        self._constants = _scalar_constants(self.module)
         if plan.quantization:
             _reset_cache_scales(self.module)
 
@@ -68,12 +69,11 @@ class VllmModel:
         dtype = getattr(torch, self._plan.dtype)
         buffers = stored_buffers(self._skeleton)
         cast = ((name, tensor if name in buffers else tensor.to(dtype)) for name, tensor in weights)
-        constants = _scalar_constants(self.module)
         with set_current_vllm_config(engine.vllm_config):
             initialize_layerwise_reload(self.module)
             loaded = self.module.load_weights(self._as_vllm_reads(cast))
             finalize_layerwise_reload(self.module, engine.model_config)
-        for name, value in constants.items():
+        for name, value in self._constants.items():
             self.module.get_buffer(name).copy_(value)
         return loaded
 
