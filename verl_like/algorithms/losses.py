@@ -6,6 +6,7 @@ Each returns its part of the mini-batch's loss, and its part of each metric: sum
 import torch
 from torch import Tensor
 
+from verl_like.algorithms import late_weights
 from verl_like.algorithms.kl import kl_estimate
 from verl_like.algorithms.policy_losses import POLICY_LOSSES, Columns, Flagged, policy_loss_of
 from verl_like.batch import Batch
@@ -14,7 +15,7 @@ from verl_like.extras import KEPT_IDS, ROUTES
 
 BUILT_IN_COLUMNS = (
     "advantages", "old_log_probs", "ref_log_probs", "rollout_weights", "selected", "starts",
-    "loss_weights", "policy_weights", "mean_weights", "teachers", "teacher_log_probs",
+    "loss_weights", "policy_weights", "mean_weights", "teachers", "teacher_log_probs", *late_weights.COLUMNS,
 )  # fmt: skip
 TEACHER_PROMPTS = "teacher_prompts"  # an extra: for each response, the ids of its teacher's privileged prompt, or none
 
@@ -37,6 +38,8 @@ def actor_loss(outputs: Columns, tokens: Columns, config: ActorConfig) -> tuple[
     per_token = torch.where(mask, per_token, 0)
     if "rollout_weights" in tokens:
         per_token = per_token * tokens["rollout_weights"]
+    if "weight_limits" in tokens:
+        per_token = per_token * late_weights.late_weights(old_log_probs, tokens)
     loss = (per_token * tokens.get("policy_weights", weights)).sum()
 
     none_clipped = torch.zeros_like(mask)

@@ -10,6 +10,7 @@ from verl_like.algorithms.advantages import estimate
 from verl_like.algorithms.correction import corrected
 from verl_like.algorithms.episodes import episode_sums
 from verl_like.algorithms.kl import next_kl_coefficient, penalised_rewards
+from verl_like.algorithms.late_weights import weighs_late, with_what_weights_need
 from verl_like.algorithms.mini_batches import resampled
 from verl_like.algorithms.returns import reward_column
 from verl_like.batch import Batch
@@ -111,9 +112,18 @@ class Experience:
     def add_rollout_correction(self) -> None:
         """In bypass mode, each mini-batch is corrected just before its update instead."""
         correction = self._config.algorithm.rollout_correction
-        if correction.on and not correction.bypass_mode:
+        if weighs_late(self._config):
+            self.batch = with_what_weights_need(self.batch, self._config)
+        elif correction.on and not correction.bypass_mode:
             self.batch, correction_metrics = corrected(self.batch, self.old_policy.log_probs(), correction)
             self.metrics |= correction_metrics
+
+    def late_weight_metrics(self) -> dict[str, float]:
+        """After the updates, when every old log-prob is known."""
+        if not weighs_late(self._config):
+            return {}
+        _, of_weights = corrected(self.batch, self.old_policy.log_probs(), self._config.algorithm.rollout_correction)
+        return of_weights
 
     def add_advantages(self) -> None:
         if not self._config.learns_from_rewards:

@@ -142,4 +142,5 @@ class PpoTrainer:
         if self.roles.critic:
             updates.run("critic", self.roles.critic, mini_batches(batch, self.config.critic, experience.seed))
         experience.metrics |= actor_updates.run(updates)
+        experience.metrics |= experience.late_weight_metrics()
         self._rejected.record(experience.step, ALL_REJECTED if actor_updates.all_rejected else None)
