@@ -17,6 +17,7 @@ from support.distillation import (
     text_teacher_of_a_vlm,
     three_teachers,
 )
+from support.families import falcon
 from support.hybrids import tiny_qwen
 from support.marks import slow_except
 from support.models import tiny, tiny_caller
@@ -191,8 +192,6 @@ def test_teachers_may_have_experts_or_recurrent_layers(pool, tmp_path):
 
 @pytest.mark.slow
 def test_models_that_cannot_be_packed_distil_where_they_can(pool, tmp_path):
-    from support.families import falcon
-
     unpacked = {
         "A.model.path": str(falcon()),
         "A.rollout.name": "transformers",
