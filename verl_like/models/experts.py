@@ -20,7 +20,7 @@ WEIGHTS = {"gate_up_proj", "gate_up_proj_bias", "up_proj", "up_proj_bias", "down
 
 def use_grouped_products(model: nn.Module) -> None:
     """Experts with more than two products and an activation, such as a norm, stay on transformers' code."""
-    modules = [module for module in model.modules() if _follows_experts_interface(module)]
+    modules: list[Any] = [module for module in model.modules() if _follows_experts_interface(module)]
     if not all(_is_plain(module) for module in modules):
         return
     for module in modules:

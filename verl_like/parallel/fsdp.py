@@ -28,18 +28,19 @@ def shard(
         param_dtype=getattr(torch, plan.dtype), reduce_dtype=torch.float32, cast_forward_inputs=False
     )
     offload = CPUOffloadPolicy(pin_memory=rank.device.type == "cuda") if plan.compute_from_host else OffloadPolicy()
-    options: dict[str, Any] = {"mesh": rank.mesh(plan.shard_size), "mp_policy": precision, "offload_policy": offload}
+    options: dict[str, Any] = {"mp_policy": precision, "offload_policy": offload}
+    mesh = rank.mesh(plan.shard_size)
     buffers = dict(root.named_buffers())
     for module in experts:
-        mesh = rank.expert_mesh(plan.shard_size, plan.expert_parallel)
-        _divide_experts(module, mesh["expert"])
-        same_experts = mesh["shard"] if mesh.ndim == 2 else mesh["copy", "shard"]
-        fully_shard(module, reshard_after_forward=not plan.keep_gathered, **options | {"mesh": same_experts})
+        expert_mesh = rank.expert_mesh(plan.shard_size, plan.expert_parallel)
+        _divide_experts(module, expert_mesh["expert"])
+        same_experts = expert_mesh["shard"] if expert_mesh.ndim == 2 else expert_mesh["copy", "shard"]
+        fully_shard(module, mesh=same_experts, reshard_after_forward=not plan.keep_gathered, **options)
     for block in blocks:
-        fully_shard(block, reshard_after_forward=not plan.keep_gathered, **options)
+        fully_shard(block, mesh=mesh, reshard_after_forward=not plan.keep_gathered, **options)
     if experts:
         _prefetch_whole_blocks(list(blocks))
-    fully_shard(root, reshard_after_forward=False, **options)
+    fully_shard(root, mesh=mesh, reshard_after_forward=False, **options)
     root.to_empty(device="cpu" if plan.compute_from_host else rank.device)
     for name, buffer in buffers.items():
         owner, _, leaf = name.rpartition(".")
