@@ -130,9 +130,10 @@ WITHOUT_EFFECT = (
         "skip_tokenizer_init,disable_log_stats,limit_images}",
         "a judge reads its weights from its files, and has one engine per tensor-parallel group",
     ),
+    Rule("A.rollout.moe_load_balance_metrics_interval", "the trainer logs the experts' load at every step"),
     Rule("algorithm.filter_groups.max_inflight_gen_batches", "a group that fails is replaced at once"),
     Rule(
-        "{A.rollout.{disable_log_stats,trace,prometheus,moe_load_balance_metrics_interval},"
+        "{A.rollout.{disable_log_stats,trace,prometheus},"
         f"{{actor_rollout_ref,A.actor,A.ref,A.rollout,critic,{REWARD_MODEL}}}.profiler,trainer.npu_profile,"
         "trainer.{controller,worker}_nsight_options,ray_kwargs.{timeline_json_file,ray_init.timeline_json_file},"
         "global_profiler.{tool,global_tool_config,profile_continuous_steps,relocate_results,"
