@@ -1,8 +1,5 @@
 """Gated delta layers in packed sequences and in the native engine. tests/test_families.py has each family's basics."""
 
-import subprocess
-import sys
-
 import numpy as np
 import peft
 import pytest
@@ -141,6 +138,20 @@ def test_lora_a_critic_and_images_train_together_and_export(pool, tmp_path, fami
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_next"])
+def test_routes_are_replayed_under_expert_parallelism(pool, tmp_path, family):
+    changes = {
+        "A.model.path": str(tiny_qwen(family)),
+        "A.actor": {"router_replay": {"mode": "R3"}, "fsdp_config": {"expert_parallel_size": 2}},
+        "A.rollout.enable_rollout_routing_replay": True,
+    }
+    steps = train(pool(2), toy_settings(tmp_path, changes))
+    assert max(column(steps, "training/rollout_probs_diff_max")) < 1e-4
+    assert min(column(steps, "actor/routes/given")) > 0
+    assert column(steps, "actor/routes/differ_as_used") == [0, 0]
+
+
+@pytest.mark.slow
 def test_compiled_blocks_give_the_plain_gradient_and_compile_once(pool):
     ranks = pool(1)
     folder = tiny_qwen()
@@ -204,16 +215,3 @@ def test_paused_responses_go_on_after_a_sleep_under_new_weights(rows):
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_vllm_follows_training(pool, tmp_path, family):
     assert_vllm_follows_training(pool(1, vllm=family), tmp_path, family)
-
-
-def test_the_triton_kernels_equal_their_plain_twins_when_interpreted():
-    pytest.importorskip("triton")
-    program = """
-import os
-os.environ['TRITON_INTERPRET'] = '1'
-from support.delta_kernels import *
-check_convolution('cpu')
-check_step('cpu')
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr

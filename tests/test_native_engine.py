@@ -136,6 +136,9 @@ check_fused_draw('cpu')
 check_sliced_product('cpu')
 check_head_kernels('cpu')
 check_tiled_attention('cpu')
+from support.delta_kernels import check_convolution, check_step
+check_convolution('cpu')
+check_step('cpu')
 for family in ('qwen2', 'qwen3'):
     check_training_block('cpu', family)
 from verl_like.rollout.native import fused_blocks, kernels

@@ -2,17 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from verl_like.models import delta_rule
 from verl_like.models.attention import Segments
 from verl_like.models.delta_layer import DeltaHeads, DeltaInputs
 from verl_like.models.delta_layout import DeltaLayout, Wave, windows
 from verl_like.parallel import ulysses
+
+# The plain functions then hold as little for the backward pass as the kernels do, which the planner counts on.
+_keeping_only_inputs = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 class Kernels(NamedTuple):
@@ -64,7 +69,12 @@ def kernels_for(mixed: Tensor) -> Kernels:
 
 
 def _convolve_plainly(inputs: DeltaInputs, layout: DeltaLayout) -> Sequence[Tensor]:
-    return delta_rule.convolved(windows(inputs.mixed.float(), layout.sources), inputs.weight, inputs.heads)
+    def convolved(mixed: Tensor, weight: Tensor) -> Sequence[Tensor]:
+        return delta_rule.convolved(windows(mixed.float(), sources), weight, heads)
+
+    sources = layout.sources
+    heads = inputs.heads
+    return _keeping_only_inputs(convolved, inputs.mixed, inputs.weight)
 
 
 def _run_plainly(
@@ -75,7 +85,8 @@ def _run_plainly(
     if states is None:
         states = key.new_zeros(len(wave.lengths), value.shape[1], key.shape[2], value.shape[2])
     segments = zip(*(column.split(wave.lengths) for column in columns), states, strict=True)
-    outputs, last_states = zip(*(delta_rule.one_sequence(*segment) for segment in segments), strict=True)
+    results = [_keeping_only_inputs(delta_rule.one_sequence, *segment) for segment in segments]
+    outputs, last_states = zip(*results, strict=True)
     return torch.cat(outputs), torch.stack(last_states)
 
 
