@@ -91,12 +91,15 @@ class Tokenizer:
 
     @cached_property
     def replies_need_calls(self) -> bool:
-        """Some templates, such as gpt-oss's, show a tool's reply only after its call, and name the tool in it."""
+        """Some templates show a tool's reply only after its call, as gpt-oss's, or take an id from it, as Kimi's."""
         reply = {"role": "tool", "content": NEXT_MARK}
-        if NEXT_MARK in self.template.try_render([QUESTION, PLAIN_TURN, reply]):
-            return False
         named = reply | {"name": "f", "tool_call_id": CALL_ID}
-        return NEXT_MARK in self.template.try_render([QUESTION, CALLING_TURN, named])
+        after_call = self.template.try_render([QUESTION, CALLING_TURN, named]).rpartition(MARK)[2]
+        if NEXT_MARK not in after_call:
+            return False
+        if NEXT_MARK not in self.template.try_render([QUESTION, PLAIN_TURN, reply]):
+            return True
+        return CALL_ID in after_call and CALL_ID not in self.template.try_render([QUESTION, PLAIN_TURN, named])
 
     def _follows_a_call(self, role: str) -> bool:
         return role == "tool" and self.replies_need_calls

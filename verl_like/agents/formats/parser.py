@@ -1,5 +1,6 @@
 """From the sampled ids of a turn to its tool calls, and to its message in OpenAI's form."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,11 @@ from verl_like.config.agents import MultiTurnConfig
 from verl_like.data.template import CALL_ID, QUESTION
 from verl_like.data.tokenizer import Tokenizer
 
+log = logging.getLogger(__name__)
+
 OPENING_TOKENS = 16  # at the end of a prompt; enough to hold a tag with which the template opens reasoning
+
+MADE_UP = FunctionCall("made_up_name", {"made_up_key": "made_up_value"}, CALL_ID)
 
 HERMES = Hermes()
 FORMATS: dict[str, CallFormat] = {
@@ -60,6 +65,14 @@ class ToolCallParser:
         # A turn that may call must stop at these too. The engines know only the model's own stop ids.
         self.extra_stop_ids = tuple(each for each in format_stop_ids if each not in tokenizer.stop_ids)
 
+    def warn_of_an_unknown_format(self) -> None:
+        shows_calls = MADE_UP.name in _made_up_turn(self._tokenizer)
+        if shows_calls and not self._config.format and not format_of_template(self._tokenizer):
+            log.warning(
+                "The chat template writes tool calls in an unknown format. Only calls in hermes's are run, so the "
+                "prompts must ask for it."
+            )
+
     def parse(self, token_ids: Sequence[int], prompt_ids: Sequence[int], schemas: Schemas) -> ParsedTurn:
         """A turn makes no calls if no tools are on offer."""
         tokenizer = self._tokenizer
@@ -83,19 +96,22 @@ def format_of_template(tokenizer: Tokenizer) -> str | None:
 
     The architecture does not tell: Qwen3-Coder shares its own with Qwen3, and Hermes with Llama.
     """
-    made_up = FunctionCall("made_up_name", {"made_up_key": "made_up_value"}, CALL_ID)
-    turn = {"role": "assistant", "content": "", "tool_calls": [made_up.in_openai_form()]}
+    text = _made_up_turn(tokenizer)
+    schemas = [{"function": {"name": MADE_UP.name}}]
+    for name, call_format in FORMATS.items():
+        for call in call_format.calls_in(text, "", schemas, in_reasoning_too=True):
+            if call.function and replace(call.function, id=CALL_ID) == MADE_UP:
+                return name
+    return None
+
+
+def _made_up_turn(tokenizer: Tokenizer) -> str:
+    """A turn with one call, as the model would write it."""
+    turn = {"role": "assistant", "content": "", "tool_calls": [MADE_UP.in_openai_form()]}
     chat = tokenizer.template.try_render([QUESTION, turn])
     text = chat.removeprefix(tokenizer.template.try_render([QUESTION], True))
     terminator = tokenizer.terminators.of(True, None)
-    if terminator:
-        text = text.rsplit(terminator, 1)[0]
-    schemas = [{"function": {"name": made_up.name}}]
-    for name, call_format in FORMATS.items():
-        for call in call_format.calls_in(text, "", schemas, in_reasoning_too=True):
-            if call.function and replace(call.function, id=CALL_ID) == made_up:
-                return name
-    return None
+    return text.rsplit(terminator, 1)[0] if terminator else text
 
 
 def _any_well_formed(calls: list[WrittenCall]) -> bool:
