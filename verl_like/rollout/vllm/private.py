@@ -13,6 +13,7 @@ from vllm.v1.worker import gpu_worker
 
 # vLLM sets this attribute on a layer that it has quantized, and each reload removes it.
 PROCESSED_MARK = "_already_called_process_weights_after_loading"
+_DELTA_STEP = _custom_ops.fused_sigmoid_gating_delta_rule_update_cpu
 
 
 def prepare_for_an_engine() -> None:
@@ -31,6 +32,12 @@ def prepare_for_a_cpu() -> None:
     _overwrite(_custom_ops, "_supports_onednn", False)
     # Use gloo. With AVX-512, ranks would meet in shared memory that has the same name in every run, and outlives it.
     _overwrite(CpuCommunicator, "_all_group_ranks_share_shm_group_name", lambda _: False)
+    # Where sequences have at most 64 tokens, the delta rule gets its rows as a column of a table, which it refuses.
+    _overwrite(_custom_ops, "fused_sigmoid_gating_delta_rule_update_cpu", _delta_step_on_a_cpu)
+
+
+def _delta_step_on_a_cpu(*, initial_state_indices: Any, **others: Any) -> Any:
+    return _DELTA_STEP(initial_state_indices=initial_state_indices.contiguous(), **others)
 
 
 def capture_routes_on_a_cpu(layer: Any) -> None:
