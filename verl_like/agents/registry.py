@@ -101,6 +101,7 @@ class Agents:
         if not self.toolbox.tools:
             return
         self._tokenizer.after_turn([{"role": "tool", "content": MARK}])
+        self.toolbox.parser.warn_of_an_unknown_format()
         if not self._tokenizer.shows_tools(self.toolbox.schemas({})):
             log.warning("The chat template ignores tools, so only the prompts themselves can describe them.")
         if self._default in ("single_turn_agent", *self._program_names):
