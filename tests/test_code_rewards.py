@@ -7,8 +7,8 @@ import json
 import pytest
 
 from support.agents import tool_file
-from support.rewards import PATIENCE, Answer, Fusion, fenced, scored, serving, tiny_coder
-from support.runs import column, read_rows, toy_rows, toy_settings, train, write_rows
+from support.rewards import PATIENCE, Answer, Fusion, fenced, scored, serving, tiny_coder, tiny_saying
+from support.runs import ROOT, column, read_rows, toy_rows, toy_settings, train, write_rows
 from verl_like.agents.tools import load_tools
 from verl_like.config.agents import MultiTurnConfig
 from verl_like.config.load import load_part
@@ -300,3 +300,17 @@ def test_the_python_tool_has_verls_name_and_returns_what_a_program_prints(tmp_pa
     assert reply("```python\nprint(6 * 7)\n```") == "42\n"
     assert reply("print('a')\n1 / 0").startswith('a\nTraceback (most recent call last):\n  File "program.py", line 2')
     assert reply("import time\nwhile time.process_time() < 8: pass").endswith("stopped at its limit on time.")
+
+
+@pytest.mark.slow
+def test_a_model_calls_the_python_tool_in_a_run(pool, tmp_path):
+    call = '<tool_call>{"name": "code_interpreter", "arguments": {"code": "print(6 * 7000)"}}</tool_call>'
+    changes = {
+        "A.model.path": str(tiny_saying(call, 6)),
+        "A.rollout.multi_turn.tool_config_path": str(ROOT / "examples/agents/python_tool.yaml"),
+        "data": {"max_prompt_length": 900, "max_response_length": 90},
+        "trainer.rollout_data_dir": str(tmp_path),
+    }
+    steps = train(pool(1), toy_settings(tmp_path, changes))
+    assert min(column(steps, "tools/code_interpreter/calls")) > 0
+    assert any("42000\n" in row["output"] for row in read_rows(tmp_path / "1.jsonl"))

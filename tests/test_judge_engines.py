@@ -11,6 +11,8 @@ import pytest
 from support.judges import check_the_judges_replies, judge_settings
 from support.models import tiny
 from support.runs import train
+from verl_like.config.load import load_part
+from verl_like.config.reward_notes import notes_on_keys
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import InputError, WorkerError
 from verl_like.rewards.router import Router
@@ -153,3 +155,18 @@ def test_no_request_that_could_bring_an_engine_down_reaches_one(routes):
         status, reply = routes(*request)
         assert (status, bool(reply["error"]["message"])) == (400, True), (request, reply)
     assert routes.requests == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "has_judge", "keys"),
+    [
+        ({"reward_model": {"enable": True, "rollout.name": "vllm", "max_length": 9}}, True, "reward_model.max_length"),
+        ({"reward_model": {"enable": True, "rollout.name": "vllm", "max_length": 9}}, False, "reward_model.rollout"),
+        ({"reward_model": {"enable": True, "nnodes": 2}, "judge.parameters.top_p": 1}, True, "reward_model.nnodes"),
+        ({"judge.max_concurrent": 2}, False, "judge.max_concurrent"),
+        ({"sandbox_fusion": {"max_concurrent": 2, "max_processes": 2}}, False, "sandbox_fusion.max_concurrent"),
+    ],
+)
+def test_a_key_of_another_kind_of_reward_is_said_to_have_no_effect(settings, has_judge, keys):
+    (note,) = notes_on_keys(load_part({"reward": settings}).reward, has_judge)
+    assert note.startswith(f"No effect: reward.{keys} (")

@@ -61,8 +61,6 @@ def make_plan_with_judge(
         plan = make_plan(config, hardware, shapes, longest, judge=request)
         if model.rollout.name in ("vllm", "sglang"):
             notes.append(f"Beside the policy, the judge cannot run on {model.rollout.name}. For that, set {OWN_POOL}.")
-        if model.nnodes or model.n_gpus_per_node:
-            notes.append(f"No effect: {KEY}.nnodes and n_gpus_per_node, without enable_resource_pool=true.")
     return replace(plan, notes=[*plan.notes, *notes])
 
 

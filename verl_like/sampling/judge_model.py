@@ -27,6 +27,8 @@ class JudgeModel:
             raise not_a_classifier(source)
         if settings.enable_resource_pool and not settings.nnodes:
             raise InputError(f"{KEY}.enable_resource_pool=true needs {KEY}.nnodes, the nodes of the judge's pool.")
+        if not config.trainer.dry_run:
+            source.weight_files()  # a hub's arrive now, before any model loads
         self._config = config
         self.source = source
         self._tokenizer = Tokenizer(source.folder(), settings.trust_remote_code)
@@ -45,7 +47,6 @@ class JudgeModel:
         return make_plan_with_judge(self._config, hardware, shapes, longest, self._size)
 
     def start(self, trainer_pool: ResourcePool, plan: Plan) -> JudgeEngines:
-        self.source.weight_files()
         pool = self._reserve(trainer_pool, plan.judge_pool) if plan.judge_pool else trainer_pool
         arguments = (as_policy(self._config).rollout, self._size.shape.vocabulary, self._tokenizer.stop_ids)
         group = JudgeGroup(pool, JudgeWorker, self.source, plan.judge, *arguments)

@@ -1,6 +1,5 @@
 """A sequence classifier as the reward."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -9,7 +8,6 @@ import torch
 
 from verl_like.batch import Batch
 from verl_like.config import Config
-from verl_like.config.reward_services import JudgeEngineConfig
 from verl_like.config.roles import ModelConfig
 from verl_like.controller.roles import RewardModelGroup
 from verl_like.data.tokenizer import Tokenizer
@@ -18,7 +16,6 @@ from verl_like.models.admission import admitted_shape
 from verl_like.models.source import ModelSource
 from verl_like.sampling.samples import Sample, common_start, groups_of
 
-log = logging.getLogger(__name__)
 KEY = "reward.reward_model"
 CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")
 
@@ -45,13 +42,6 @@ class RewardModel:
             raise InputError(
                 f"{KEY}.model_path must be a classifier with one label, and has {model_config.num_labels}."
             )
-        if (
-            settings.enable_resource_pool
-            or settings.nnodes
-            or settings.n_gpus_per_node
-            or settings.rollout != JudgeEngineConfig()
-        ):
-            log.info("No effect: %s.rollout and the keys of its pool (a classifier shares the training devices).", KEY)
         self._tokenizer: Tokenizer | None = None  # without one of its own, it reads the actor's ids
         if settings.input_tokenizer:
             self._tokenizer = Tokenizer(self.source.folder(), settings.trust_remote_code)

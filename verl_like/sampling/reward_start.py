@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from verl_like.config import Config
 from verl_like.config.checks import declared_environment
+from verl_like.config.reward_notes import notes_on_keys
 from verl_like.data.prompts import Prompts
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import InputError
@@ -22,6 +23,8 @@ def start_reward_function(
     config: Config, tokenizer: Tokenizer, train: Prompts | None, val: Prompts | None, router: Router | None = None
 ) -> RewardPool | None:
     """None if a classifier scores everything. Beside one, the function scores only validation."""
+    for note in notes_on_keys(config.reward, has_judge=router is not None):
+        log.info(note)
     has_classifier = config.reward.reward_model.enable and router is None
     scored = [val] if has_classifier or not scores_training(config, train) else [train, val]
     row_sets = [prompts for prompts in scored if prompts]

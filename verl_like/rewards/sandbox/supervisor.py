@@ -165,6 +165,7 @@ def _send(channel: socket.socket, message: dict[str, Any]) -> None:
 
 def main(descriptor: str, isolation: str, parent_folder: str, limits_text: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # at a pre-emption, there is still cleaning up to do
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, as it may be in our parent, no exit would show
     sys.set_int_max_str_digits(0)
     del os.environ["PYTHONPATH"]
     for name in PRELOADED:
