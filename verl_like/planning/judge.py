@@ -25,6 +25,7 @@ def as_policy(config: Config) -> Config:
     """The settings of a synchronous run in which the judge is the policy, and each of a step's responses a prompt."""
     model = config.reward.reward_model
     engine = model.rollout.model_dump(exclude={"prompt_length", "response_length", "max_model_len"})
+    engine["sglang_python"] = config.rollout.sglang_python
     if not model.enable_resource_pool:
         # vLLM can hand back the memory of only one engine in a process. This is the native one, or else transformers.
         engine["name"] = "hf"
