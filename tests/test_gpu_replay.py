@@ -27,14 +27,14 @@ def run(folder, changes):
     return steps
 
 
-@pytest.mark.parametrize("engine", ["native", "vllm"])
-def test_no_route_differs_under_replay(cluster, tmp_path, engine):
+@pytest.mark.parametrize(("engine", "blocks"), [("native", "eager"), ("native", "compiled"), ("vllm", "eager")])
+def test_no_route_differs_under_replay(cluster, tmp_path, engine, blocks):
     changes = {
         "A.model.path": str(tiny("qwen3_moe", num_experts=16, moe_intermediate_size=64, norm_topk_prob=True)),
         "A.model.router_dtype": "fp32",
         "A.model.enable_gradient_checkpointing": True,
         "A.actor.router_replay.mode": "R3",
-        "A.actor.use_torch_compile": engine == "native",
+        "A.actor.use_torch_compile": blocks == "compiled",
         "A.rollout.name": engine,
     }
     steps = run(tmp_path, changes)

@@ -1,6 +1,9 @@
 """Routing replay: what the engines report, and the update with those experts against stock transformers."""
 
 import copy
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -177,6 +180,15 @@ def test_the_native_engine_reports_routes_through_pauses_and_preemptions(seed):
     assert tokens_of(completions) == tokens_of(expected)
     assert expected[0].routes is None
     replay.assert_routes_are_right(tiny(MOE), requests, completions)
+
+
+@pytest.mark.slow
+def test_the_native_engines_kernels_go_through_tapped_routers():
+    pytest.importorskip("triton")
+    program = "from support.replay import check_fused_routes; check_fused_routes()"
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_vllm_reports_routes_and_kept_ids_through_pauses(pool):

@@ -9,15 +9,17 @@ from torch.overrides import TorchFunctionMode
 
 from support.batches import FULL_LOSS
 from support.engines import paused_after
-from support.models import EOS, STOP, VOCABULARY
+from support.models import EOS, STOP, VOCABULARY, tiny
 from support.workers import Rollout
 from verl_like.algorithms.losses import actor_loss
 from verl_like.config.roles import RolloutConfig
 from verl_like.extras import END, KEPT_IDS, ROUTES
+from verl_like.models.attention import Segments
 from verl_like.models.plain import plain_model
-from verl_like.models.routers import routers_of
+from verl_like.models.routers import routers_of, tap_routers
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.messages import Drawn
+from verl_like.rollout.native.fusion import fuse_projections
 from verl_like.workers.rollout import RolloutWorker
 
 
@@ -161,6 +163,21 @@ def assert_routes_are_right(folder, requests, completions):
         expected = plain_routes(model, np.concatenate([request.prompt_ids, completion.token_ids[:-1]]))
         assert completion.routes.dtype == np.uint8
         np.testing.assert_array_equal(np.sort(completion.routes[:, list(routers_of(model))]), expected)
+
+
+@torch.no_grad()
+def check_fused_routes():
+    """The blocks that a GPU runs, in Triton's interpreter. The taps come after them, as in the engine."""
+    from verl_like.rollout.native.fused_blocks import FusedBlocks
+
+    ids = torch.arange(10, 17)
+    model = plain_model(tiny("qwen3_moe"))
+    expected = plain_routes(model, ids)
+    fuse_projections(model)
+    blocks = FusedBlocks(model, 16)
+    taps = tap_routers(model)
+    blocks(ids, torch.arange(7), Segments(*torch.tensor([[7], [0], [0]]), torch.device("cpu")))
+    np.testing.assert_array_equal(torch.stack([tap.used for tap in taps.values()], 1).sort().values, expected)
 
 
 @torch.no_grad()

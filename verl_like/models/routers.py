@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -20,23 +20,14 @@ PROBE_TOKENS = 16
 
 def routers_of(model: Any) -> dict[int, nn.Module]:
     """By the index of their block. A dense block has none."""
-    return {index: mixture.router for index, mixture in _mixtures(model).items()}
-
-
-class _Mixture(NamedTuple):
-    router: nn.Module
-    experts: nn.Module
-
-
-def _mixtures(model: Any) -> dict[int, _Mixture]:
-    mixtures = {}
+    routers = {}
     for index, block in enumerate(blocks_of(model)):
         for module in block.modules():
             children = dict(module.named_children())
             names = [name for name in ROUTER_NAMES if name in children]
             if names and "experts" in children:
-                mixtures[index] = _Mixture(children[names[0]], children["experts"])
-    return mixtures
+                routers[index] = children[names[0]]
+    return routers
 
 
 @dataclass(frozen=True)
@@ -92,19 +83,19 @@ class Tap:
     own: Tensor
     used: Tensor
 
-    def __init__(self, rule: GateRule | None = None) -> None:
+    def __init__(self, rule: GateRule | None) -> None:
         self.rule = rule
         self.forced: Tensor | None = None  # -1 leaves a token to the router
 
 
-def tap_routers(model: Any, rule: GateRule | None) -> dict[int, Tap]:
-    """For the trainer, by the index of their block."""
-    return {index: _tapped(router, _route, Tap(rule)) for index, router in routers_of(model).items()}
-
-
-def tap_experts(model: Any) -> dict[int, Tap]:
-    """For an engine, whose kernels may stand in for its routers. These taps only note what is `used`."""
-    return {index: _tapped(mixture.experts, _listen, Tap()) for index, mixture in _mixtures(model).items()}
+def tap_routers(model: Any, rule: GateRule | None = None) -> dict[int, Tap]:
+    """By the index of their block. Without a `rule`, nothing can be forced."""
+    taps = {}
+    for index, router in routers_of(model).items():
+        taps[index] = Tap(rule)
+        router.tap = taps[index]  # type: ignore[assignment]
+        router.__class__ = _subclass(type(router), _route)
+    return taps
 
 
 def route_in_float32(skeleton: Any) -> bool:
@@ -140,22 +131,10 @@ def _route(forward: Callable[..., Any], router: Any, hidden: Tensor) -> tuple[Te
     return logits, weights, experts
 
 
-def _listen(
-    forward: Callable[..., Any], experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
-    experts.tap.used = top_k_index
-    return forward(experts, hidden_states, top_k_index, top_k_weights)
-
-
-def _tapped(module: Any, wrapper: Callable[..., Any], tap: Tap) -> Tap:
-    """By a subclass: compiled blocks do not look for hooks, and models with and without taps share compilations."""
-    module.tap = tap
-    module.__class__ = _subclass(type(module), wrapper)  # type: ignore[arg-type]
-    return tap
-
-
 @cache
 def _subclass(base: Any, wrapper: Callable[..., Any]) -> type[nn.Module]:
+    """In place of a hook, which neither compiled blocks nor the native engine's kernels would notice."""
+
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         return wrapper(base.forward, self, *arguments, **keywords)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from verl_like.extras import compact_routes, kept_ids_between, kept_ids_of
-from verl_like.models.routers import Tap, tap_experts
+from verl_like.models.routers import Tap, tap_routers
 from verl_like.rollout.engine import Completion, Request
 from verl_like.rollout.native.prefills import Admission, Prefix
 
@@ -55,7 +55,7 @@ class Reports:
     def add(self, requests: Sequence[Request]) -> None:
         for request in requests:
             if request.sampling.reports_routes and not self._taps:
-                self._taps = tap_experts(self._model)
+                self._taps = tap_routers(self._model)
             if request.sampling.reports_routes or request.sampling.kept_width:
                 self._reports[request.id] = _Report(request)
 
