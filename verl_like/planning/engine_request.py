@@ -49,6 +49,7 @@ class EngineRequest:
     lengths: Lengths
     most_cache_tokens: int  # more would never be used
     memory_share: float | None  # of a GPU, for weights and cache
+    ample_cache_tokens: int  # more are not worth slowing the training for
 
     def with_cache(self, room: float, sleep: bool) -> EngineMemory:
         """The engine with the largest useful cache within `room` bytes. It always holds the longest sequence."""
@@ -116,15 +117,26 @@ def engine_request(
     responses = _responses_per_engine(config, hardware, empty, lengths)
     fewest_rows = FEWEST_CACHED if empty.per_state else FEWEST_ROWS
     rows = rollout.max_num_seqs or min(max(responses, fewest_rows), MOST_ROWS[hardware.device])
-    most_cache_tokens = lengths.cache_at_full_length(min(rows, max(responses, FEWEST_CACHED)))
+    running = min(rows, max(responses, FEWEST_CACHED))
+    of_one_step = min(running, max(_responses_of_one_step(config, hardware, plan), FEWEST_CACHED))
+    most_cache_tokens = lengths.cache_at_full_length(running)
+    if not config.trainer.v1.is_separate:  # the responses of several steps are of all ages, and training needs room
+        of_all_ages = math.ceil(running * lengths.tokens_at_half_length(hardware.device))
+        most_cache_tokens = max(lengths.cache_at_full_length(of_one_step), of_all_ages)
+    ample_cache_tokens = lengths.cache_at_full_length(of_one_step) // 2  # responses seldom all reach the limit
     empty = empty.with_plan(max_requests=rows)
-    return EngineRequest(empty, hardware, lengths, most_cache_tokens, rollout.gpu_memory_utilization)
+    share = rollout.gpu_memory_utilization
+    return EngineRequest(empty, hardware, lengths, most_cache_tokens, share, ample_cache_tokens)
+
+
+def _responses_of_one_step(config: Config, hardware: Hardware, plan: EnginePlan) -> int:
+    engines = hardware.ranks // plan.tensor_parallel
+    return math.ceil(config.prompts_per_round / engines) * config.rollout.n
 
 
 def _responses_per_engine(config: Config, hardware: Hardware, engine: EngineMemory, lengths: Lengths) -> int:
     """The most that an engine may be given at once."""
-    engines = hardware.ranks // engine.plan.tensor_parallel
-    of_one_step = math.ceil(config.prompts_per_round / engines) * config.rollout.n
+    of_one_step = _responses_of_one_step(config, hardware, engine.plan)
     mode = config.trainer.v1
     if not mode.is_async:
         return of_one_step
