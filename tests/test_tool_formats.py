@@ -4,10 +4,11 @@ import json
 from typing import get_args
 
 import pytest
+from jinja2 import Environment
 
 from support.episodes import Stage, text_of
 from support.models import new_folder, write_tokenizer
-from support.templates import template
+from support.templates import template, tokenizer_for
 from verl_like.agents.formats.parser import FORMATS, format_of_template
 from verl_like.config.agents import ToolFormat
 from verl_like.data.tokenizer import Tokenizer
@@ -68,8 +69,6 @@ def tokenizer_of(name, ending="</s>", **parts):
 
 def written(name, **arguments):
     """A call of the tool `probe`."""
-    from jinja2 import Environment
-
     environment = Environment()
     environment.filters["tojson"] = json.dumps
     call = {"id": "functions.probe:0", "function": {"name": "probe", "arguments": arguments}}
@@ -196,3 +195,17 @@ def test_a_template_that_needs_the_call_names_the_tool_in_its_reply(tmp_path):
     replied = episode.token_ids[~episode.mask].tolist()
     assert tokenizer.decode(replied, special_tokens=True) == "<|tool|>from probe: a<|end|><|assistant|>"
     assert text_of(episode).endswith("done</s>")
+
+
+def test_a_template_that_takes_the_id_from_the_call_gets_the_models_id(tmp_path):
+    reply = "<|tool|>{{ loop.previtem.tool_calls[0].id if loop.previtem.tool_calls }}: {{ m.content }}</s>"
+    tokenizer = tokenizer_of("kimi", reply=reply)
+    (episode,) = Stage(tmp_path, tokenizer=tokenizer).episodes([written("kimi", say="a"), "done"])
+    assert "<|tool|>functions.probe:0: a</s>" in text_of(episode, False)
+
+
+def test_an_unknown_format_is_named_at_the_start(tmp_path, messages):
+    Stage(tmp_path, tokenizer=tokenizer_of("glm"))
+    assert "unknown format" not in messages.text
+    Stage(tmp_path, tokenizer=tokenizer_for("shows all"))
+    assert "unknown format" in messages.text

@@ -33,7 +33,11 @@ VARIABLES = {
     "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",
     "SGLANG_VLM_CACHE_SIZE_MB": "0",  # new weights would not empty that cache of image features
 }
-CPU_VARIABLES = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"}
+CPU_VARIABLES = {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "SGLANG_NCCL_SO_PATH": os.devnull,  # if it can load NCCL, it uses that on a CPU too
+}
 CPU_ARGUMENTS = {"attention_backend": "torch_native", "disable_overlap_schedule": True}
 
 
