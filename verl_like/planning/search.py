@@ -240,8 +240,7 @@ def _cost_of_moving_experts(memory: ModelMemory) -> float:
 
 
 def _engine_cost(engine: EngineMemory, request: EngineRequest) -> float:
-    # Responses seldom all reach the limit, so half of the worst case is plenty.
-    shortfall = max(0.0, 1 - 2 * engine.plan.cache_tokens / request.most_cache_tokens)
+    shortfall = max(0.0, 1 - engine.plan.cache_tokens / request.ample_cache_tokens)
     cost = 0.5 * shortfall
     if engine.plan.sleep:
         cost += 0.03
