@@ -18,7 +18,7 @@ ROUTER_NAMES = ("gate", "router")  # of the module beside `experts`
 PROBE_TOKENS = 16
 
 
-def routers_of(model: Any) -> dict[int, nn.Module]:
+def routers_of(model: Any) -> dict[int, Any]:
     """By the index of their block. A dense block has none."""
     routers = {}
     for index, block in enumerate(blocks_of(model)):
@@ -93,8 +93,8 @@ def tap_routers(model: Any, rule: GateRule | None = None) -> dict[int, Tap]:
     taps = {}
     for index, router in routers_of(model).items():
         taps[index] = Tap(rule)
-        router.tap = taps[index]  # type: ignore[assignment]
-        router.__class__ = _subclass(type(router), _route)
+        router.tap = taps[index]
+        router.__class__ = _subclass(router.__class__, _route)
     return taps
 
 
@@ -104,7 +104,7 @@ def route_in_float32(skeleton: Any) -> bool:
     if routers and gate_rule(skeleton) is None:
         return False
     for router in routers.values():
-        router.__class__ = _subclass(type(router), _in_float32)
+        router.__class__ = _subclass(router.__class__, _in_float32)
     return True
 
 

@@ -1,6 +1,7 @@
 """Routes and kept ids on their way from the engine's completions to an episode, and to a batch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from verl_like.rollout.engine import Completion
 Turns = Sequence[tuple[np.ndarray, Completion]]  # each turn's prompt, and what the engine drew after it
 
 
-def extras_of_sequence(prompt_ids: np.ndarray, token_ids: np.ndarray, turns: Turns) -> dict[str, np.ndarray]:
+def extras_of_sequence(prompt_ids: np.ndarray, token_ids: np.ndarray, turns: Turns) -> dict[str, Any]:
     """`routes` and `kept_ids` of a completion that an agent has put together, as far as the engine reported them.
 
     A turn counts for the tokens that it has in common with the start of the sequence.
