@@ -4,12 +4,15 @@ from dataclasses import replace
 
 import pytest
 
+from support.batches import plain_update, random_batch, relative_error, whole
 from support.features import REWARD, settings_for
 from support.models import tiny
 from support.runs import column, toy_settings, train
+from support.workers import start_actor
 from verl_like.commands import self_check
 from verl_like.config.load import load_part
 from verl_like.controller import ResourcePool
+from verl_like.planning.plan import Limits
 from verl_like.sampling.sync_batches import SyncBatches
 
 pytestmark = pytest.mark.gpu
@@ -81,6 +84,29 @@ def test_gradient_norms_equal_those_of_one_rank(cluster, same_samples, collectiv
     assert max(column(several, "training/rollout_log_probs_diff_mean")) < 0.03
     one = run_on(1, tmp_path / "one", changes | ON_ONE_RANK)
     assert_same_norms(several, one, 0.05 if "bfloat16" in layout else 2e-3)
+
+
+def test_divided_experts_give_the_plain_gradient_and_load_on_another_layout(cluster, tmp_path):
+    folder = tiny("qwen3_moe", num_experts=8)
+    batch = whole(random_batch())
+    _, _, gradients = plain_update(folder, batch)
+    contents = ["model", "optimizer"]
+    with ResourcePool(DEVICE, 1, 4) as pool:
+        for size in (4, 2):
+            with pool.borrowed():
+                actor = start_actor(pool, folder, expert_parallel=size, recomputed_layers=1, training=Limits(24))
+                actor.backward(batch)
+                error = relative_error(actor.gradients()[0], gradients)
+                print(f"expert parallelism {size}: gradient error {error:.2g}")
+                assert error < 1e-4
+                if size == 4:
+                    actor.update(batch, 1e-3)
+                    actor.start_saving(tmp_path, contents, False)
+                    assert actor.finish_saving() == [None] * 4
+                    saved = actor.weights()[0]
+                else:
+                    actor.load(tmp_path, contents)
+                    assert relative_error(actor.weights()[3], saved) == 0
 
 
 def test_expert_parallelism_gives_the_norms_of_one_rank_and_resumes_on_another_layout(cluster, same_samples, tmp_path):

@@ -23,16 +23,16 @@ class Tiles(NamedTuple):
 
 
 def tiles_for(rows_per_expert: float, dtype: torch.dtype) -> Tiles:
-    """Most experts' rows should fit one tile, so that their weights are read once."""
+    """Most experts' rows should fit one tile, so that their weights are read once. Chosen on an H200."""
     if dtype == torch.float32:
         return Tiles(rows=32, outputs=64, inputs=32, warps=4, stages=2)
-    if rows_per_expert <= 8:
+    if rows_per_expert <= 4:
         return Tiles(rows=16, outputs=64, inputs=128, warps=4, stages=4)
-    if rows_per_expert <= 16:
+    if rows_per_expert <= 12:
         return Tiles(rows=32, outputs=64, inputs=128, warps=4, stages=3)
-    if rows_per_expert <= 48:
-        return Tiles(rows=64, outputs=128, inputs=64, warps=4, stages=3)
-    return Tiles(rows=128, outputs=128, inputs=64, warps=8, stages=3)
+    if rows_per_expert <= 40:
+        return Tiles(rows=64, outputs=128, inputs=64, warps=4, stages=4)
+    return Tiles(rows=128, outputs=128, inputs=64, warps=4, stages=3)
 
 
 def top_experts(sliced_logits: Tensor, k: int, normalise: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -112,9 +112,8 @@ def _top_experts(
         total += tl.load(logits + (index * tokens + token) * EXPERTS + expert, expert < EXPERTS, 0.0)
     total = total.to(weights.dtype.element_ty).to(tl.float32)  # rounded as the trainer's logits are
     total = tl.where(expert < EXPERTS, total, float("-inf"))
-    masses = tl.exp(total - tl.max(total, 0))
-    whole_mass = tl.sum(masses, 0)
-    left = tl.where(masses >= 0, masses, 0.0)  # a NaN must not choose an expert that is not there
+    left = tl.exp(total - tl.max(total, 0))  # the masses of the experts that are not yet chosen
+    whole_mass = tl.sum(left, 0)
 
     slot = tl.arange(0, PADDED_K)
     top_experts = tl.zeros([PADDED_K], tl.int32)
@@ -126,6 +125,7 @@ def _top_experts(
         left = tl.where(expert == best, -1.0, left)
     if NORMALISE:
         whole_mass = tl.sum(top_masses, 0)
+    top_experts = tl.minimum(top_experts, EXPERTS - 1)  # a NaN must not choose an expert that is not there
     tl.store(chosen + token * K + slot, top_experts, slot < K)
     tl.store(weights + token * K + slot, top_masses / whole_mass, slot < K)
 
