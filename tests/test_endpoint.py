@@ -10,7 +10,7 @@ import pytest
 
 from support.agents import call
 from support.episodes import TOKENIZER, completion_saying, encoded
-from support.models import EOS
+from support.models import EOS, TEMPLATE
 from support.programs import user
 from verl_like.agents.endpoint.recording import Recording
 from verl_like.agents.endpoint.server import Endpoint
@@ -177,6 +177,12 @@ def test_no_request_changes_how_tokens_are_drawn_and_the_user_is_told():
     assert {request.sampling for request in served.requests} == {Sampling(temperature=0.9)}
     assert len({request.seed for request in served.requests}) == 3
     assert sorted(note.split("`")[1] for note in served.session.notes) == ["seed", "temperature", "tool_choice"]
+
+
+def test_the_user_is_told_if_the_template_hides_the_tools(monkeypatch):
+    monkeypatch.setattr(TOKENIZER.backend, "chat_template", TEMPLATE.replace("if tools", "if false"))
+    (note,) = Served(lambda client: ask(client, [user("A")], tools=TOOLS), "1").session.notes
+    assert "ignores the agent's `tools`" in note
 
 
 def test_seeds_do_not_depend_on_the_order_of_calls():

@@ -175,6 +175,7 @@ class Session:
         end = len(prompt_ids) + min(limit, len(ids))
         while images and images[-1].end >= end:  # an image that the limit cuts, or that no token follows
             limit = min(limit, max(images.pop().start - len(prompt_ids), 0))
+        extras: dict[str, Any] = extras_of_sequence(prompt_ids, ids[:limit], self._turns)
         return Episode(
             id=self.task.id,
             token_ids=ids[:limit],
@@ -187,7 +188,7 @@ class Session:
             extra_fields={},
             calls=[],
             turn_rewards=None if rewards is None else rewards[:limit],
-            **extras_of_sequence(prompt_ids, ids[:limit], self._turns),
             images=tuple(image.encoded for image in images),
             images_start=images[0].start if images else 0,
+            **extras,
         )

@@ -26,6 +26,7 @@ MOST_TURNS = 100  # unless `max_assistant_turns` is set
 OVERRULED = (
     "The agent asks for `{}`, which has no effect: the policy draws its own tokens, under the run's sampling settings."
 )
+HIDDEN_TOOLS = "The chat template ignores the agent's `tools`, so only its messages can describe them."
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,7 @@ class Recording:
         parameters = self._sampling_parameters(request, context)
         self._take_turns(choices)
         for name in request.overruled(self._session.task.sampling):
-            if OVERRULED.format(name) not in self._session.notes:
-                self._session.notes.append(OVERRULED.format(name))
+            self._note(OVERRULED.format(name))
         return await asyncio.gather(*(self._choice(request, chat, context, parameters) for _ in range(choices)))
 
     def sequences(self) -> list[AgentLoopOutput]:
@@ -85,6 +85,10 @@ class Recording:
         while first.context.previous:
             first = first.context.previous
         return self.exchanges[-1].chat.messages[len(first.chat.messages) - 1 :]
+
+    def _note(self, note: str) -> None:
+        if note not in self._session.notes:
+            self._session.notes.append(note)
 
     def _context(self, chat: Chat) -> Context:
         extended = [exchange for exchange in reversed(self.exchanges) if _extends(chat, exchange.chat)]
@@ -108,6 +112,8 @@ class Recording:
         messages, images = take_images(chat.messages, tokenizer)
         messages = [message | {"content": self._as_text(message["content"])} for message in messages]
         text = tokenizer.render(messages, **chat.template_arguments)
+        if chat.tools and not tokenizer.shows_tools(chat.tools):
+            self._note(HIDDEN_TOOLS)
         text = text.encode(errors="replace").decode()  # JSON may hold half of a surrogate pair
         ids = grown(tokenizer.encode([text], [True])[0], images, tokenizer.image_id)
         return Context(ids, images, None, len(ids))

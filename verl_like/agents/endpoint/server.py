@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from aiohttp import web
 
@@ -25,7 +26,7 @@ class Visit:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.key = secrets.token_urlsafe()
-        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.ended: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._open_calls = 0
         self._waited = 0.0
         self._counted_until = time.monotonic()
@@ -39,7 +40,7 @@ class Visit:
         return self._waited
 
     async def complete(self, request: ChatRequest) -> list[Choice]:
-        work = asyncio.create_task(self.recording.complete(request))
+        work: asyncio.Future[Any] = asyncio.create_task(self.recording.complete(request))
         self._count_calls(1)
         try:
             await asyncio.wait([work, self.ended], return_when=asyncio.FIRST_COMPLETED)
