@@ -15,6 +15,7 @@ from verl_like.dispatch import Output
 from verl_like.rewards.outcome import Outcome
 from verl_like.rollout.engine import Completion
 from verl_like.sampling.samples import Sample
+from verl_like.sharded.replay import Replay
 from verl_like.tracking.timings import Timings
 from verl_like.trainer.ppo import PpoTrainer
 from verl_like.trainer.roles import Roles
@@ -85,6 +86,7 @@ class LocalGroup:
         rank = SimpleNamespace(make_room=lambda worker: None)
         columns = ["log_probs", "entropy", "sum_pi_squared"]
         vars(self._worker).update(rank=rank, model=self.model, learner=self.model, _loss=None, _columns=columns)
+        self._worker._replay = Replay(SimpleNamespace(rank=SimpleNamespace(device="cpu")), "disabled")
 
     def __getattr__(self, name):
         return partial(self.call_split, getattr(type(self._worker), name))
