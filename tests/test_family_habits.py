@@ -1,6 +1,7 @@
 """Sinks, chunks, rotary scaling by length and wrappers, beyond what every family is tested for."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -13,12 +14,19 @@ from support.models import LOGITS, SIZES, VOCABULARY
 from support.runs import toy_rows, toy_settings, train, write_rows
 from support.workers import start_actor
 from verl_like.commands import model_merger
+from verl_like.config import load_config
 from verl_like.errors import InputError
-from verl_like.models import attention, sinks
+from verl_like.models import attention, blocks, sinks
 from verl_like.models.admission import admit
 from verl_like.models.attention import AttentionRule, Segments
+from verl_like.models.heads import LanguageHead, LogitRule
+from verl_like.models.packed_model import PackedModel
+from verl_like.models.packing import pack
 from verl_like.models.plain import plain_model, plain_outputs
 from verl_like.models.source import ModelSource
+from verl_like.parallel.torch_private import configure_compiler
+from verl_like.planning.plan import ModelPlan
+from verl_like.trainer.inputs import policy_and_tokenizer
 
 CPU = torch.device("cpu")
 
@@ -89,7 +97,7 @@ def test_chunks_hide_exactly_the_keys_of_other_chunks(size):
 
 
 def test_llama4_over_several_chunks_equals_transformers_under_ulysses(pool):
-    folder = llama4(attention_chunk_size=5)
+    folder = llama4(attention_chunk_size=5, num_experts_per_tok=2)
     batch = whole(random_batch())
     outputs, _, gradients = plain_update(folder, batch)
     actor = start_actor(pool(2), folder, sequence_parallel=2)
@@ -144,6 +152,14 @@ def test_a_wrapper_without_support_for_images_names_the_row_that_has_one(tmp_pat
         train(None, toy_settings(tmp_path, changes | {"trainer.dry_run": True}))
 
 
+def test_a_template_that_only_the_processor_has_is_used(tmp_path):
+    folder = shutil.copytree(gemma3(), tmp_path / "model")
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "Q: {{ messages[0].content }}</s>"}))
+    _, tokenizer = policy_and_tokenizer(load_config(toy_settings(tmp_path, {"A.model.path": str(folder)})))
+    assert tokenizer.render([{"role": "user", "content": "Why?"}]) == "Q: Why?</s>"
+
+
 def test_outdated_code_beside_a_checkpoint_is_not_run():
     assert admit(ModelSource(str(moonlight()), trust_remote_code=True)) is None  # the files that it names do not exist
 
@@ -168,6 +184,29 @@ def test_lora_a_critic_resuming_and_the_merger(pool, tmp_path, model):
     assert json.loads((tmp_path / "critic/config.json").read_text())["architectures"][0].endswith("TokenClassification")
     more = changes | {"A.model.path": str(model()), "A.rollout.name": "hf", "trainer.total_training_steps": 3}
     assert list(train(pool(2), toy_settings(tmp_path, more))) == [3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [gemma4_shared, llama4, gpt_oss, moonlight])
+def test_blocks_can_be_traced_for_compilation(monkeypatch, model):
+    """As on a GPU, but without generating code."""
+    monkeypatch.setattr(
+        blocks, "fast_forward", lambda _, block: torch.compile(type(block).forward, dynamic=True, backend="aot_eager")
+    )
+    configure_compiler()
+    plain = plain_model(model())
+    ours = ModelSource(str(model())).skeleton()
+    ours.load_state_dict(plain.state_dict(keep_vars=True), assign=True)
+    blocks.arrange_blocks(ours, ModelPlan(compile=True, recomputed_layers=99))
+    batch = random_batch()
+
+    def gradients(outputs):
+        plain.zero_grad()
+        outputs["log_probs"].sum().backward()
+        return {name: parameter.grad for name, parameter in plain.named_parameters() if parameter.grad is not None}
+
+    traced = gradients(PackedModel(ours, LanguageHead(LogitRule.of(ours, VOCABULARY)))(pack(batch, CPU)))
+    assert relative_error(traced, gradients(plain_outputs(plain, batch, VOCABULARY))) < 1e-4
 
 
 PUBLISHED_SIZES = {

@@ -8,11 +8,14 @@ import torch
 from support import families
 from support.batches import plain_update, random_batch, relative_error, whole
 from support.engines import generate, log_prob_gaps, make_requests
-from support.workers import start_actor, start_rollout
+from support.models import EOS, STOP, VOCABULARY
+from support.workers import Rollout, start_actor, start_rollout
+from verl_like.config.roles import RolloutConfig
 from verl_like.controller import ResourcePool
 from verl_like.models import attention
-from verl_like.planning.plan import Limits
+from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.engine import Sampling
+from verl_like.workers.rollout import RolloutWorker
 
 pytestmark = pytest.mark.gpu
 # Heads have their published widths, since the kernels go by those.
@@ -66,7 +69,7 @@ def test_bfloat16_gradients_are_close_to_the_plain_ones(gpu, family):
     batch = whole(random_batch(longest=60).keep(["advantages", "ref_log_probs"]))
     outputs, _, gradients = plain_update(folder, batch)
     gradients = {name: gradient for name, gradient in gradients.items() if gradient is not None}
-    actor = start_actor(gpu, folder, dtype="bfloat16", recomputed_layers=2, training=Limits(256))
+    actor = start_actor(gpu, folder, dtype="bfloat16", compile=True, recomputed_layers=99)
     gap = float((actor.backward(batch).tokens["log_probs"] - outputs["log_probs"]).abs().mean())
     error = relative_error(actor.gradients()[0], gradients)
     print(f"{family}: mean gap {gap:.4f}, gradient error {error:.4f}")
@@ -76,11 +79,20 @@ def test_bfloat16_gradients_are_close_to_the_plain_ones(gpu, family):
 
 @pytest.mark.parametrize("family", MODELS)
 def test_vllm_takes_the_trainers_weights_twice(gpu, family):
-    actor = start_actor(gpu, MODELS[family](), dtype="bfloat16")
-    rollout = start_rollout(gpu, name="vllm", dtype="bfloat16", graphs=True, max_requests=4, cache_bytes=2**28)
+    model = MODELS[family]
+    arguments = {}
+    if family == "deepseek_v3":  # not every build of vLLM has FlashAttention for the published widths
+        model = partial(model, qk_nope_head_dim=64)
+        arguments = {"attention_backend": "TRITON_MLA"}
+    actor = start_actor(gpu, model(), dtype="bfloat16")
+    plan = EnginePlan(
+        "vllm", "bfloat16", max_length=512, max_requests=4, prefill_tokens=512, cache_bytes=2**28, graphs=True
+    )
+    config = RolloutConfig(engine_kwargs={"vllm": arguments})
+    rollout = Rollout(gpu, RolloutWorker, plan, config, VOCABULARY, (EOS, STOP))
     requests = make_requests((7, 70), 2, 16, Sampling(ignore_eos=True))
     for seed in (0, 1):
-        folder = MODELS[family](seed=seed)
+        folder = model(seed=seed)
         actor.become(folder)
         gap = log_prob_gaps(folder, requests, generate(rollout, requests)).mean()
         print(f"{family} with the weights of seed {seed}: mean gap {gap:.4f}")

@@ -49,6 +49,8 @@ def written(fields, seed=0):
     for name, tensor in model.state_dict().items():
         if name.endswith(("e_score_correction_bias", "layer_scalar", "_proj_bias")):
             tensor += 0.1 * torch.randn_like(tensor)
+        if name.endswith("k_norm.weight") and config.model_type == "gemma4":  # nothing else scales its attention
+            tensor *= len(tensor) ** -0.5
     model.generation_config = transformers.GenerationConfig(eos_token_id=[EOS, STOP])
     model.save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(fields | {"architectures": [type(model).__name__]}))

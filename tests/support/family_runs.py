@@ -9,7 +9,7 @@ from support.engines import log_prob_gaps, make_requests
 from support.models import VOCABULARY
 from support.runs import column, toy_settings, train
 from support.workers import inside
-from verl_like.models.families import family_of
+from verl_like.models.families import family_of, latent_width
 from verl_like.models.source import ModelSource
 from verl_like.models.wrappers import is_wrapper
 from verl_like.rollout.engine import Completion
@@ -55,6 +55,7 @@ def _served_from_files(export, dtype, requests, rank):
     from vllm.config import VllmConfig, set_current_vllm_config
 
     from verl_like.rollout.vllm import arguments, private
+    from verl_like.rollout.vllm.model import rotate_copies_on_a_cpu
     from verl_like.rollout.vllm.overrides import config_overrides, family_arguments
 
     private.prepare_for_an_engine()
@@ -78,6 +79,8 @@ def _served_from_files(export, dtype, requests, rank):
             logprobs_mode="processed_logprobs",
             **options,
         )
+        if latent_width(config.get_text_config()):
+            llm.apply_model(rotate_copies_on_a_cpu)
         known = list(range(VOCABULARY))
         sampling = SamplingParams(max_tokens=6, logprobs=0, ignore_eos=True, detokenize=False)
         sampling.allowed_token_ids = known

@@ -8,7 +8,8 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, model_info, snapshot_download
 
 SIDE_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
-TRAINING_LOGS = ["*_results.json", "trainer_state.json"]  # left beside a model by transformers' trainer
+# What transformers' trainer leaves beside a model, and the second copy of the weights in Mistral's own format.
+UNWANTED = ["*_results.json", "trainer_state.json", "consolidated*.safetensors"]
 WEIGHT_FORMATS = ["*.safetensors", "pytorch_model*.bin"]  # the first that a model has is taken
 PARALLEL_DOWNLOADS = 8
 
@@ -34,10 +35,10 @@ def download_files(repository: str, patterns: list[str]) -> Path:
     try:
         listing = model_info(repository).siblings or []
     except Exception:  # the hub is out of reach, or refuses; this call serves the local cache, or says why not
-        ignored = ["*/*", *TRAINING_LOGS]
+        ignored = ["*/*", *UNWANTED]
         return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=ignored))
     top_files = [entry.rfilename for entry in listing if "/" not in entry.rfilename]
-    wanted = [name for name in top_files if _matches(name, patterns) and not _matches(name, TRAINING_LOGS)]
+    wanted = [name for name in top_files if _matches(name, patterns) and not _matches(name, UNWANTED)]
     config = hf_hub_download(repository, "config.json")
     with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as threads:
         list(threads.map(partial(hf_hub_download, repository), wanted))

@@ -1,5 +1,8 @@
 """Checks of the model and the data against each other, for any kind of training."""
 
+import json
+from pathlib import Path
+
 from verl_like.config import Config
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import InputError
@@ -13,7 +16,16 @@ def policy_and_tokenizer(config: Config) -> tuple[ModelSource, Tokenizer]:
     images = has_vision(source.config())  # first: a folder that holds no model is named as that, not for its tokenizer
     trusted = source.trust_remote_code or config.data.trust_remote_code
     template_arguments = config.data.apply_chat_template_kwargs
-    return source, Tokenizer(source.folder(), trusted, source.chat_template, template_arguments, images)
+    template = source.chat_template or (None if images else _processors_template(source.folder()))
+    return source, Tokenizer(source.folder(), trusted, template, template_arguments, images)
+
+
+def _processors_template(folder: Path) -> str | None:
+    """Some wrappers keep their template in a file that only their processor reads, and text alone needs none."""
+    path = folder / "chat_template.json"
+    if not path.exists() or (folder / "chat_template.jinja").exists():
+        return None
+    return json.loads(path.read_bytes())["chat_template"]
 
 
 def count_steps(config: Config, rows: int, rows_per_step: int, key: str = "data.train_batch_size") -> int:

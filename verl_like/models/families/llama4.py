@@ -4,10 +4,45 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from verl_like.models.attention import AttentionRule, Segments
+from verl_like.models.experts import IMPLEMENTATION
 from verl_like.models.families.record import Family
+
+
+class _GroupedExperts(nn.Module):
+    """Llama 4's experts, on the interface that transformers gives those of other families."""
+
+    has_gate = True
+    has_bias = False
+    is_transposed = True
+    act_fn: Any
+
+    def forward(self, rows: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        return ALL_EXPERTS_FUNCTIONS[IMPLEMENTATION](self, rows, experts, weights)
+
+    def _apply_gate(self, gates_and_values: Tensor) -> Tensor:
+        gates, values = gates_and_values.chunk(2, -1)
+        return values * self.act_fn(gates)
+
+
+class _Mixture(nn.Module):
+    """In transformers, every expert computes every token. A route's weight scales the input, not the output."""
+
+    top_k: int
+    router: nn.Module
+    experts: nn.Module
+    shared_expert: nn.Module
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = hidden.flatten(0, -2)
+        scores, logits = self.router(hidden)
+        weights, chosen = scores.topk(self.top_k)  # the scores of other experts are 0
+        rows = (hidden[:, None] * weights[:, :, None]).flatten(0, 1)
+        routed = self.experts(rows, chosen.view(-1, 1), torch.ones_like(weights).view(-1, 1))
+        return self.shared_expert(hidden) + routed.unflatten(0, (-1, self.top_k)).sum(1), logits
 
 
 def _prepare(model: Any) -> None:
@@ -16,6 +51,10 @@ def _prepare(model: Any) -> None:
     decoder = model.get_decoder()
     for block in decoder.layers:
         block.self_attn.attn_temperature_tuning = False  # it would count positions from the start of the pack
+        if block.is_moe_layer:
+            block.feed_forward.__class__ = _Mixture
+            block.feed_forward.experts.__class__ = _GroupedExperts
+            block.feed_forward.experts.config = decoder.config
     decoder.register_forward_pre_hook(_wrap_attend, with_kwargs=True)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from verl_like.models.families import latent_width
 from verl_like.models.source import ModelSource
 from verl_like.models.vision import has_vision
 from verl_like.models.weights import Weights, published_weights, stored_buffers
@@ -23,6 +24,8 @@ class VllmModel:
         for name, module in self.module.named_modules():
             if name.endswith("logits_processor"):
                 module.register_forward_hook(partial(_mask_spare_ids, vocabulary))
+        if latent_width(self._skeleton.config.get_text_config()):
+            rotate_copies_on_a_cpu(self.module)
         self._constants = _scalar_constants(self.module)
         if plan.quantization:
             _reset_cache_scales(self.module)
@@ -76,6 +79,13 @@ class VllmModel:
         for name, value in self._constants.items():
             self.module.get_buffer(name).copy_(value)
         return loaded
+
+
+def rotate_copies_on_a_cpu(model: Any) -> None:
+    """Latent attention rotates a slice of each head, and the CPU's kernel takes the slices to be adjacent."""
+    for module in model.modules():
+        if hasattr(module, "cos_sin_cache") and module.cos_sin_cache.is_cpu:
+            module.register_forward_pre_hook(lambda _, inputs: tuple(tensor.contiguous() for tensor in inputs))
 
 
 def _scalar_constants(model: Any) -> dict[str, Tensor]:
