@@ -36,6 +36,12 @@ def tensor_unpickler() -> Callable[..., Any]:
     return torch._utils._rebuild_tensor_v2
 
 
+def reduce_on_current_stream(root: nn.Module, device: torch.device) -> None:
+    """After a forward pass. Each stream has memory of its own, so FSDP's would not reuse what the pass has freed."""
+    state = cast(FSDPModule, root)._get_fsdp_state()
+    _overwrite(state._comm_ctx, reduce_scatter_stream=torch.get_device_module(device).current_stream())
+
+
 def reset_fsdp(root: nn.Module) -> None:
     """Drop the gradients and FSDP's bookkeeping of a pass that an exception ended half-way."""
     state = cast(FSDPModule, root)._get_fsdp_state()
