@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from verl_like.config import Config
 from verl_like.planning.plan import Plan
 
+USUAL_BATCHES_IN_FLIGHT = 3  # most responses are far below the limit, or have ended and wait for their group
 MOST_BATCHES_IN_FLIGHT = 4  # unless the user asks for more: beyond this, tokens grow older and little time is saved
 
 
@@ -31,7 +32,8 @@ class StalenessBound:
         if warmup_batches is None:
             # One batch below the threshold leaves a long group time to be overtaken.
             batches_that_fit = responses_in_flight / (batch_size * config.rollout.n)
-            batches = max(2, min(batches_that_fit, threshold - 1, MOST_BATCHES_IN_FLIGHT))
+            wanted = max(batches_that_fit, USUAL_BATCHES_IN_FLIGHT)
+            batches = max(2, min(wanted, threshold - 1, MOST_BATCHES_IN_FLIGHT))
         else:
             batches = 1 + warmup_batches
         return cls(batch_size, threshold, math.floor(min(batches, threshold) * batch_size), last_step)
