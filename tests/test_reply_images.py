@@ -9,7 +9,7 @@ import torch
 
 from support.agents import call, tool_file
 from support.batches import FULL_LOSS, assert_equal, plain_update, whole
-from support.episodes import Stage, _completion
+from support.episodes import Stage, completion_saying
 from support.marks import slow_except
 from support.runs import column, toy_settings, train, write_rows
 from support.vision import FAMILIES, pictured_rows, png, tiny_vlm
@@ -47,7 +47,7 @@ def episode_of(stage, row, script, budget=1000):
     while True:
         requests, ended = stage.runner.news(0.05)
         stage.requests += requests
-        stage.runner.answer([_completion(request, next(turns)) for request in requests], version=0)
+        stage.runner.answer([completion_saying(request, next(turns)) for request in requests], version=0)
         if ended:
             return ended[0].completion
 
