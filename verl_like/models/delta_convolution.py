@@ -15,6 +15,7 @@ from verl_like.models.delta_layout import DeltaLayout
 from verl_like.models.delta_rule import NORM_EPSILON
 
 TOKENS_AT_ONCE = 32
+TOKENS_OF_A_WARP = 8  # at once, in the sums' gradient
 CHANNELS_AT_ONCE = 128
 EPSILON = tl.constexpr(NORM_EPSILON)
 
@@ -31,7 +32,7 @@ class _Convolution(torch.autograd.Function):
         ctx.save_for_backward(mixed, by_tap)
         ctx.layout = layout
         parts = [mixed.new_empty(part.shape) for part in heads.split(mixed)]
-        _launch_by_part(_activations, mixed, by_tap, layout, parts)
+        _launch_by_part(_activations, mixed, by_tap, layout, parts, TOKENS=TOKENS_AT_ONCE, num_warps=8)
         return tuple(parts)
 
     @staticmethod
@@ -43,7 +44,11 @@ class _Convolution(torch.autograd.Function):
         for_sums = mixed.new_empty(tokens, channels)
         for_weight = mixed.new_empty(tiles, *by_tap.shape, dtype=torch.float32)
         parts = [part.contiguous() for part in upstream]
-        _launch_by_part(_sums_gradient, mixed, by_tap, layout, parts, for_sums, for_weight)
+        _launch_by_part(
+            _sums_gradient, mixed, by_tap, layout, parts, for_sums=for_sums, for_weight=for_weight,
+            TOKENS=TOKENS_OF_A_WARP, TILES=TOKENS_AT_ONCE // TOKENS_OF_A_WARP,
+            PADDED_TAPS=triton.next_power_of_2(len(by_tap)), num_warps=1,
+        )  # fmt: skip
 
         for_mixed = torch.empty_like(for_sums)
         _inputs_gradient[(triton.cdiv(channels, CHANNELS_AT_ONCE), tiles)](
@@ -58,7 +63,7 @@ class _Convolution(torch.autograd.Function):
 
 
 def _launch_by_part(
-    kernel: Any, mixed: Tensor, by_tap: Tensor, layout: DeltaLayout, parts: list[Tensor], *further: Tensor
+    kernel: Any, mixed: Tensor, by_tap: Tensor, layout: DeltaLayout, parts: list[Tensor], **further: Any
 ) -> None:
     """For the queries, the keys and the values. A program takes some tokens of one head."""
     taps, channels = by_tap.shape
@@ -66,17 +71,17 @@ def _launch_by_part(
     for part, is_unit in zip(parts, (True, True, False), strict=True):
         tokens, heads, dim = part.shape
         kernel[(heads, triton.cdiv(tokens, TOKENS_AT_ONCE))](
-            mixed, mixed.stride(0), by_tap, layout.sources, tokens, first_channel, part, *further,
+            mixed, mixed.stride(0), by_tap, layout.sources, tokens, first_channel, part,
             CHANNELS=channels, TAPS=taps, DIM=dim, PADDED_DIM=triton.next_power_of_2(dim), UNIT=is_unit,
-            TOKENS=TOKENS_AT_ONCE, num_warps=8,
+            **further,
         )  # fmt: skip
         first_channel += heads * dim
 
 
 @triton.jit
-def _own_tile(tokens, first_channel, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, TOKENS: tl.constexpr):
-    """This program's tokens and channels, whether each exists, and their places in the part."""
-    token = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+def _tile(index, tokens, first_channel, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, TOKENS: tl.constexpr):
+    """The tokens of this tile and the channels of this program, whether each exists, and their places in the part."""
+    token = index.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     within = tl.arange(0, PADDED_DIM)[None, :]
     column = tl.program_id(0) * DIM + within
     places = token[:, None] * tl.num_programs(0) * DIM + column
@@ -106,7 +111,8 @@ def _activations(
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, UNIT: tl.constexpr,
     TOKENS: tl.constexpr,
 ):  # fmt: skip
-    token, channel, has_token, has_channel, places = _own_tile(tokens, first_channel, DIM, PADDED_DIM, TOKENS)
+    index = tl.program_id(1)
+    token, channel, has_token, has_channel, places = _tile(index, tokens, first_channel, DIM, PADDED_DIM, TOKENS)
     sums = _sums(mixed, row, by_tap, sources, token, channel, has_token, has_channel, CHANNELS, TAPS)
     active = sums * tl.sigmoid(sums)
     if UNIT:
@@ -118,24 +124,30 @@ def _activations(
 def _sums_gradient(
     mixed, row, by_tap, sources, tokens, first_channel, for_part, for_sums, for_weight,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, UNIT: tl.constexpr,
-    TOKENS: tl.constexpr,
+    TOKENS: tl.constexpr, TILES: tl.constexpr, PADDED_TAPS: tl.constexpr,
 ):  # fmt: skip
-    """Also gives its tokens' share of the weight's gradient."""
-    token, channel, has_token, has_channel, places = _own_tile(tokens, first_channel, DIM, PADDED_DIM, TOKENS)
-    gradient = tl.load(for_part + places, has_token[:, None] & has_channel, 0.0).to(tl.float32)
-    sums = _sums(mixed, row, by_tap, sources, token, channel, has_token, has_channel, CHANNELS, TAPS)
-    sigmoid = tl.sigmoid(sums)
-    if UNIT:
-        active = sums * sigmoid
-        inverse = tl.rsqrt(tl.sum(active * active, 1) + EPSILON)[:, None]
-        along = tl.sum(gradient * active, 1)[:, None]
-        gradient = (gradient - active * (along * inverse * inverse)) * inverse
-    gradient *= sigmoid * (1 + sums * (1 - sigmoid))
-    tl.store(for_sums + token[:, None] * CHANNELS + channel, gradient, has_token[:, None] & has_channel)
-    for_weight += tl.program_id(1).to(tl.int64) * TAPS * CHANNELS
-    for tap in tl.static_range(TAPS):
-        tapped = _tapped(mixed, row, sources, tap, token, channel, has_token, has_channel, TAPS)
-        tl.store(for_weight + tap * CHANNELS + channel, tl.sum(gradient * tapped, 0)[None, :], has_channel)
+    """Also gives its tokens' share of the weight's gradient. It is one warp, because sums across warps are slow."""
+    each_tap = tl.arange(0, PADDED_TAPS)[:, None]
+    shares = tl.zeros([PADDED_TAPS, PADDED_DIM], tl.float32)
+    for step in range(TILES):
+        index = tl.program_id(1) * TILES + step
+        token, channel, has_token, has_channel, places = _tile(index, tokens, first_channel, DIM, PADDED_DIM, TOKENS)
+        gradient = tl.load(for_part + places, has_token[:, None] & has_channel, 0.0).to(tl.float32)
+        sums = _sums(mixed, row, by_tap, sources, token, channel, has_token, has_channel, CHANNELS, TAPS)
+        sigmoid = tl.sigmoid(sums)
+        if UNIT:
+            active = sums * sigmoid
+            inverse = tl.rsqrt(tl.sum(active * active, 1) + EPSILON)[:, None]
+            along = tl.sum(gradient * active, 1)[:, None]
+            gradient = (gradient - active * (along * inverse * inverse)) * inverse
+        gradient *= sigmoid * (1 + sums * (1 - sigmoid))
+        for tap in tl.static_range(TAPS):
+            tapped = _tapped(mixed, row, sources, tap, token, channel, has_token, has_channel, TAPS)
+            shares += tl.where(each_tap == tap, tl.sum(gradient * tapped, 0)[None, :], 0.0)
+        tl.store(for_sums + token[:, None] * CHANNELS + channel, gradient, has_token[:, None] & has_channel)
+    within = tl.arange(0, PADDED_DIM)[None, :]
+    for_weight += tl.program_id(1).to(tl.int64) * TAPS * CHANNELS + first_channel + tl.program_id(0) * DIM
+    tl.store(for_weight + each_tap * CHANNELS + within, shares, (each_tap < TAPS) & (within < DIM))
 
 
 @triton.jit(do_not_specialize=["tokens"])

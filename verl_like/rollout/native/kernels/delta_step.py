@@ -11,8 +11,7 @@ from verl_like.models.delta_layer import DeltaInputs
 from verl_like.models.delta_rule import NORM_EPSILON
 from verl_like.rollout.native.pages import SCRATCH
 
-VALUES_AT_ONCE = 32
-WARPS = 4
+VALUES_AT_ONCE = 16  # for one warp, which was the fastest on an H200
 EPSILON = tl.constexpr(NORM_EPSILON)
 PADDING = tl.constexpr(SCRATCH)
 
@@ -25,7 +24,7 @@ def step_in_place(inputs: DeltaInputs, states: Tensor, history: Tensor, rows: Te
         inputs.mixed, inputs.mixed.stride(0), inputs.weight, inputs.log_decay.contiguous(),
         inputs.strength.contiguous(), states, history, rows, lengths, output, heads.key_dim**-0.5,
         KEYS=heads.keys, KEY_DIM=heads.key_dim, PADDED_KEY_DIM=triton.next_power_of_2(heads.key_dim),
-        VALUES=heads.values, VALUE_DIM=heads.value_dim, AT_ONCE=VALUES_AT_ONCE, TAPS=history.shape[1], num_warps=WARPS,
+        VALUES=heads.values, VALUE_DIM=heads.value_dim, AT_ONCE=VALUES_AT_ONCE, TAPS=history.shape[1], num_warps=1,
     )  # fmt: skip
     return output
 
