@@ -78,3 +78,15 @@ def check_step(device, dtype=torch.float32, tolerance=1e-5, heads=DeltaHeads(2, 
         assert not found[3].any()
     assert relative_error(states[1:], plain_states[1:]) < 1e-5
     assert torch.equal(history[1:].float(), plain_history[1:])
+
+
+def launch_all(dtype):
+    """At Qwen3.5-2B's widths, for a test that only compiles."""
+    from verl_like.models.delta_convolution import convolve
+    from verl_like.rollout.native.kernels.delta_step import step_in_place
+
+    layout = DeltaLayout(segments_of([(2, [])]), taps=4)
+    inputs = random_inputs(DeltaHeads(16, 128, 16, 128), 2, dtype=dtype)
+    sum(part.sum() for part in convolve(inputs, layout)).backward()
+    rows = torch.zeros(2, dtype=torch.int64)
+    step_in_place(inputs, torch.zeros(1, 16, 128, 128), torch.zeros(1, 4, 6144, dtype=dtype), rows, rows)
