@@ -15,6 +15,7 @@ from verl_like.dispatch import Output
 from verl_like.models.attention import to_device
 from verl_like.parallel import fsdp
 from verl_like.parallel.offload import Offload
+from verl_like.parallel.torch_private import reduce_on_current_stream
 from verl_like.sharded.expert_load import ExpertLoad
 from verl_like.sharded.optimizer import ShardedAdamW
 from verl_like.sharded.sharded_model import PassResults, ShardedModel
@@ -74,6 +75,8 @@ class Learner:
                 fsdp.reduce_in_backward(model.root, micro_batch.is_last or not model.plan.keep_gathered)
                 with load.counting(is_filler=micro_batch.places is None):
                     forward = model.forward(micro_batch.batch)
+                if rank.world_size == 1 and model.plan.keep_gathered:  # it only copies, which nothing need overlap
+                    reduce_on_current_stream(model.root, rank.device)
                 columns = micro_batch.batch.per_token_columns()
                 tokens = {name: to_device(column, rank.device) for name, column in columns.items()}
                 value, metrics = loss(forward.outputs, tokens)
