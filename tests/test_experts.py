@@ -105,17 +105,13 @@ def test_expert_parallelism_gives_the_update_of_one_rank(pool, layout):
 @pytest.mark.slow
 @pytest.mark.parametrize("row", [row for row in ROWS if "experts" in row.features], ids=lambda row: row.id)
 def test_every_familys_experts_can_be_divided(pool, row):
-    """Llama 4's do not follow transformers' interface, and the planner knows."""
-    shape = ModelSource(str(row.folder())).shape(VOCABULARY)
-    assert shape.has_experts
-    assert shape.is_traceable == (row.id != "llama4")
-    if shape.is_traceable:
-        batch = whole(random_batch())
-        _, _, gradients = plain_update(row.folder(), batch)
-        actor = start_actor(pool(2), row.folder(), expert_parallel=2, recomputed_layers=1, training=Limits(40))
-        actor.backward(batch)
-        expected = {name: gradient for name, gradient in gradients.items() if gradient is not None}
-        assert relative_error(actor.gradients()[0], expected) < 1e-4
+    assert ModelSource(str(row.folder())).shape(VOCABULARY).experts.count > 1
+    batch = whole(random_batch())
+    _, _, gradients = plain_update(row.folder(), batch)
+    actor = start_actor(pool(2), row.folder(), expert_parallel=2, recomputed_layers=1, training=Limits(40))
+    actor.backward(batch)
+    expected = {name: gradient for name, gradient in gradients.items() if gradient is not None}
+    assert relative_error(actor.gradients()[0], expected) < 1e-4
 
 
 def test_a_rank_reads_only_its_own_experts_from_the_files():
