@@ -11,6 +11,7 @@ import pytest
 from support.judges import check_the_judges_replies, judge_settings
 from support.models import tiny
 from support.runs import train
+from support.sglang import sglang_python
 from verl_like.config.load import load_part
 from verl_like.config.reward_notes import notes_on_keys
 from verl_like.data.tokenizer import Tokenizer
@@ -46,6 +47,13 @@ def test_the_judge_answers_as_transformers_does_at_every_step(pool, request, tmp
     if "vllm" in str(changes):
         request.getfixturevalue("needs_vllm")
     check_the_judges_replies(pool(ranks), tmp_path, family, changes)
+
+
+@pytest.mark.slow
+def test_a_judge_in_its_own_pool_runs_on_sglang(pool, tmp_path, messages):
+    engine = {"A.rollout.sglang_python": sglang_python(), "reward.reward_model.rollout.name": "sglang"}
+    check_the_judges_replies(pool(1), tmp_path, "llama", OWN_POOL | engine)
+    assert "Judge: sglang" in messages.text
 
 
 @pytest.mark.slow

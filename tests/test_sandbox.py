@@ -54,6 +54,10 @@ SOLUTIONS = {
     "right, and leaves daemons": (FORKS.format(count=3, child="pass", wait=0), True, {None}),
     "flooding": ("for _ in range(2000): print('x' * 10_000)", False, {"output"}),
     "flooding its errors": ("for _ in range(2000): os.write(2, b'x' * 10_000)\nprint(42)", False, {"output"}),
+    "right, and exits with a message": ("print(42)\nexit('done')", False, {None}),
+    "right, and exits": ("print(42)\nexit()", True, {None}),
+    "right, at its exit": ("import atexit\natexit.register(print, 42)", True, {None}),
+    "right, in a finalizer": ("class Out:\n    def __del__(self): os.write(1, b'42')\nout = Out()", True, {None}),
     "right, in a thread": ("import threading\nthreading.Timer(0.1, print, [42]).start()", True, {None}),
     "right, by its own streams": (
         "out = open(1, 'w')\nout.write(str(int(open('/dev/stdin').read()) * 2))",

@@ -75,7 +75,7 @@ SandboxFusionTool = PythonTool  # its name in verl
 def _settings_of(config: dict[str, Any]) -> SandboxConfig:
     given = {setting: config[key] for key, setting in SETTINGS.items() if config.get(key) is not None}
     try:
-        return SandboxConfig(**{"run_timeout": DEFAULT_SECONDS} | given)
+        return SandboxConfig.model_validate({"run_timeout": DEFAULT_SECONDS} | given)
     except ValidationError as error:
         problem = error.errors()[0]
         key = next(key for key, setting in SETTINGS.items() if setting == problem["loc"][0])

@@ -80,10 +80,11 @@ class JudgeRoutes:
         wants_text = (request.response_format or {}).get("type", "text") == "text"
         if request.tools or not wants_text or parameters.pop("logprobs", None) or parameters.pop("top_logprobs", None):
             raise ApiError(400, "This judge writes plain text: it takes no tools, response_format or logprobs.")
+        parameters["stop"] = request.stop
         draws = _Draws(
             max_new_tokens=request.max_completion_tokens or request.max_tokens,
             sampling_seed=parameters.pop("seed", None),
-            **parameters | {"stop": request.stop},
+            **parameters,
         )
         prompt = self._rendered(request)
         choices = []

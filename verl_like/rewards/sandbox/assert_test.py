@@ -99,8 +99,8 @@ class Peer:
         for name, kind in COLLECTIONS.items():
             if isinstance(value, kind):
                 return [name, [self.encode(item) for item in value]]
-        for name, kind in NUMBERS.items():
-            if isinstance(value, kind):
+        for name, number_kind in NUMBERS.items():
+            if isinstance(value, number_kind):
                 return [name, str(value)]
         if isinstance(value, Exception):
             return ["exception", [built_in_base(type(value)), str(value)]]

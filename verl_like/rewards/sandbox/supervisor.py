@@ -4,9 +4,11 @@ It is three processes. The keeper builds the jail, and cleans up at the end. Its
 each job and watches that fork. The fork leaves `serve`, and runs the job's code as Python would run a script.
 """
 
+import atexit
 import contextlib
 import gc
 import importlib
+import io
 import json
 import linecache
 import os
@@ -16,6 +18,7 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from types import ModuleType
@@ -28,7 +31,7 @@ LOOK_SECONDS = 0.05
 WALL_TIME_FACTOR = 3  # the time limit counts CPU seconds, so that a busy machine fails no right solution
 SCRIPT = "program.py"
 # Many programs import these.
-PRELOADED = ("ast", "bisect", "copy", "decimal", "fractions", "heapq", "statistics", "string", "typing")
+PRELOADED = ("ast", "bisect", "copy", "datetime", "decimal", "fractions", "heapq", "statistics", "string", "typing")
 
 
 def start(channel: socket.socket, isolation: str, parent_folder: str, limits: Limits) -> Jail:
@@ -74,18 +77,43 @@ def serve(channel: socket.socket, jail: Jail, limits: Limits) -> str:
         _send(channel, report)
 
 
-def run_as_script(code: str) -> None:
-    module = ModuleType("__main__")
-    module.__file__ = SCRIPT
-    sys.modules["__main__"] = module
+def run_as_script(code: str) -> NoReturn:
+    sys.modules["__main__"] = ModuleType("__main__")
+    sys.modules["__main__"].__file__ = SCRIPT
     sys.argv = [SCRIPT]
     linecache.cache[SCRIPT] = (len(code), None, code.splitlines(keepends=True), SCRIPT)
+    exit_code = 0
     try:
-        exec(compile(code, SCRIPT, "exec"), vars(module))
-    except Exception as error:
+        exec(compile(code, SCRIPT, "exec"), vars(sys.modules["__main__"]))
+    except SystemExit as request:
+        if isinstance(request.code, int | None):
+            exit_code = request.code or 0
+        else:
+            print(request.code, file=sys.stderr)
+            exit_code = 1
+    except BaseException as error:
         assert error.__traceback__ is not None
         traceback.print_exception(error.with_traceback(error.__traceback__.tb_next))
-        sys.exit(1)
+        exit_code = 1
+    _finish()
+    os._exit(exit_code)
+
+
+def _finish() -> None:
+    """What a script can notice of Python's own ending, which would take longer than most tests do."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    _flush(sys.stdout, *(value for value in vars(sys.modules["__main__"]).values() if isinstance(value, io.IOBase)))
+    sys.stdout = sys.__stdout__
+    del sys.modules["__main__"]
+    gc.collect()  # the script's objects may have finalizers
+    _flush(sys.stdout, sys.stderr)
+
+
+def _flush(*streams: Any) -> None:
+    for stream in streams:
+        with contextlib.suppress(AttributeError, ValueError):  # the script has replaced or closed it
+            stream.flush()
 
 
 def _keep(channel: socket.socket, supervisor: int, folder: str, is_mounted_on: bool) -> NoReturn:
