@@ -15,7 +15,7 @@ from verl_like.config.reward_services import SandboxConfig
 from verl_like.rewards.background import in_background
 from verl_like.rewards.outcome import Attempt
 from verl_like.rewards.pool import RewardPool
-from verl_like.rewards.sandbox.choice import sandbox_of
+from verl_like.rewards.sandbox.choice import check_sandbox, sandbox_of
 from verl_like.rewards.sandbox.programs import Program
 from verl_like.rewards.scorers.code_tests import OutputTest
 
@@ -109,6 +109,11 @@ def test_each_solution_gets_its_score_and_leaves_no_process(sandbox, kind):
     assert len(result.stdout) + len(result.stderr) < 1.1 * 2**20
     assert processes_named(name) == []
     assert run(sandbox, "print(1)").stdout == "1\n"
+
+
+def test_a_run_is_warned_of_what_cannot_be_hidden(sandbox, messages):
+    check_sandbox(sandbox)
+    assert ("hide this machine's files and processes" in messages.text) == (sandbox.isolation == "network")
 
 
 def test_after_three_timeouts_the_other_tests_of_a_solution_are_not_run():
