@@ -194,7 +194,7 @@ def test_teachers_may_have_experts_or_recurrent_layers(pool, tmp_path):
 def test_models_that_cannot_be_packed_distil_where_they_can(pool, tmp_path):
     unpacked = {
         "A.model.path": str(falcon()),
-        "A.rollout.name": "transformers",
+        "A.rollout.name": "hf",
         "A.actor.ulysses_sequence_parallel_size": 2,
     }
     exact = unpacked | {LOSS: LOSSES["reverse"]}

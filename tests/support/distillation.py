@@ -28,7 +28,7 @@ _cached_model = cache(plain_model)
 
 def wide_teacher():
     """Unlike the student in its width, its spare ids and its family, which caps the logits."""
-    return str(tiny("gemma2", seed=1, hidden_size=192, vocab_size=400))
+    return str(tiny("gemma2", seed=1, hidden_size=192, vocab_size=400, attn_logit_softcapping=None))
 
 
 def narrow_teacher():
