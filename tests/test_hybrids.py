@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from support.batches import FULL_LOSS, assert_equal, plain_update, random_batch, whole
 from support.delta_kernels import GROUPS, random_inputs, segments_of
 from support.engines import assert_log_probs_are_right, generate, make_requests, paused_after, resumed, tokens_of
+from support.family_runs import assert_vllm_reads, pool_for
 from support.hybrids import HYBRIDS, assert_vllm_follows_training, native_engine, tiny_qwen
 from support.marks import slow_except
 from support.models import VOCABULARY
@@ -213,5 +214,8 @@ def test_paused_responses_go_on_after_a_sleep_under_new_weights(rows):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", HYBRIDS)
-def test_vllm_follows_training(pool, tmp_path, family):
-    assert_vllm_follows_training(pool(1, vllm=family), tmp_path, family)
+def test_vllm_follows_training_and_reads_the_export(pool, tmp_path, family):
+    ranks = pool_for(pool, tiny_qwen(family), "vllm")
+    changes = {"trainer.save_freq": 2, "A.actor.checkpoint.save_contents": ["hf_model"]}
+    assert_vllm_follows_training(ranks, tmp_path, family, changes)
+    assert_vllm_reads(ranks, tmp_path / "run/global_step_2/actor/huggingface", "bfloat16", tolerance=0.05)

@@ -40,11 +40,20 @@ def _shrink(config: Any) -> None:
     config.linear_value_head_dim = 8
 
 
+def _vllm_arguments(config: Any) -> dict[str, Any]:
+    return {
+        "enable_prefix_caching": False,  # experimental for recurrent states, which a burst would leave behind
+        "gdn_prefill_backend": "triton",  # FlashInfer's needs nvcc
+        "mamba_ssm_cache_dtype": "float32",  # as in the trainer and the plan; Qwen3-Next's config does not say so
+    }
+
+
 QWEN3_NEXT = Family(
     ("qwen3_next",),
     layer_types=("linear_attention",),
     prepare=partial(_replace_layers, InterleavedDeltaLayer),
     shrink=_shrink,
+    vllm_arguments=_vllm_arguments,
 )
 QWEN3_5 = Family(
     ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
@@ -53,4 +62,5 @@ QWEN3_5 = Family(
     layer_types=("linear_attention",),
     prepare=partial(_replace_layers, DeltaLayer),
     shrink=_shrink,
+    vllm_arguments=_vllm_arguments,
 )
