@@ -6,7 +6,6 @@ import torch
 
 from verl_like.config.rollout import RolloutConfig
 from verl_like.errors import InputError
-from verl_like.models.families import family_of
 from verl_like.models.source import ModelSource
 from verl_like.models.vision import has_vision
 from verl_like.models.wrappers import is_wrapper
@@ -44,12 +43,6 @@ def llm_arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: Rol
         arguments["enable_return_routed_experts"] = True
     if config.keep_sampling_mask:
         arguments["max_logprobs"] = -1
-    if "linear_attention" in family_of(source.config()).layer_types:
-        arguments |= {
-            "enable_prefix_caching": False,  # experimental for recurrent states, which a burst would leave behind
-            "gdn_prefill_backend": "triton",  # FlashInfer's needs nvcc
-            "mamba_ssm_cache_dtype": "float32",  # as in the trainer and the plan; Qwen3-Next's config does not say so
-        }
     if plan.quantization == "int8":
         from verl_like.rollout.vllm.int8 import NAME
 
