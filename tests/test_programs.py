@@ -9,7 +9,7 @@ import pytest
 
 from support import programs
 from support.episodes import TOKENIZER, completion_saying, text_of
-from support.runs import toy_rows, write_rows
+from support.runs import write_rows
 from verl_like.agents.episode import Task
 from verl_like.agents.registry import Agents
 from verl_like.agents.runner import EpisodeRunner
@@ -37,7 +37,7 @@ class Bench:
         self.runner.close()
 
     def start(self, *extra_infos):
-        rows = [row | {"extra_info": info} for row, info in zip(toy_rows(len(extra_infos)), extra_infos, strict=True)]
+        rows = [{"prompt": f"Say {index}", "extra_info": info} for index, info in enumerate(extra_infos)]
         data = load_part({"data.train_files": write_rows(self._folder / "rows.jsonl", rows)}).data
         prompts = Prompts(data, TOKENIZER, "train", self._agents.tools_for)
         tasks = []

@@ -91,12 +91,11 @@ async def _close(environment: Any, call: Caller) -> None:
         await call(environment.close)
 
 
-def _first_messages(prompt: str | Messages, returned: Any) -> Messages:
+def _first_messages(messages: Messages, returned: Any) -> Messages:
     has_info = isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], Mapping)
     observation = returned[0] if has_info else returned
     if _is_a_chat(observation):
         return observation
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if observation is None:
         return messages
     *earlier, last = messages

@@ -34,6 +34,8 @@ class ProgramLoop(AgentLoopBase):
         self._programs = programs
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> list[AgentLoopOutput]:
+        if isinstance(row["raw_prompt"], str):  # the endpoint takes only chats
+            row["raw_prompt"] = [{"role": "user", "content": row["raw_prompt"]}]
         return await self._programs.run(self.server_manager, row)
 
 
