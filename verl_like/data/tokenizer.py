@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import AutoProcessor, AutoTokenizer
 
-from verl_like.data.template import BREAK, CALL_ID, MARK, NEXT_MARK, QUESTION, ChatTemplate, Messages
+from verl_like.data.template import BREAK, CALL_ID, MARK, NEXT_MARK, QUESTION, ChatTemplate, Message, Messages
 from verl_like.data.terminators import CALL, CALLING_TURN, PLAIN_TURN, Terminators, marked_call
 from verl_like.errors import InputError
 
@@ -69,11 +69,11 @@ class Tokenizer:
         """What follows the model's stop token: the template's glue, the replies as text, and the next turn's start."""
         role = replies[0]["role"]
         replies = [reply | {"content": self._content_as_text(reply["content"])} for reply in replies]
-        turn = PLAIN_TURN
+        turn: Message = PLAIN_TURN
         if self._follows_a_call(role):
             replies = [{"name": "tool", "tool_call_id": f"{index:09}"} | reply for index, reply in enumerate(replies)]
             calls = [{"id": reply["tool_call_id"], "function": {"name": reply["name"]}} for reply in replies]
-            turn = CALLING_TURN | {"tool_calls": [marked_call(CALL | call) for call in calls]}
+            turn = {**CALLING_TURN, "tool_calls": [marked_call(CALL | call) for call in calls]}
         marks = self.template.try_render([QUESTION, turn], **arguments).count(MARK) or 1
         *before, rest = self.render([QUESTION, turn, *replies], **arguments).split(MARK, marks)
         marked_replies = sum(reply["content"] == MARK for reply in replies)
