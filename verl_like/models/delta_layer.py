@@ -78,5 +78,5 @@ class InterleavedDeltaLayer(DeltaLayer):
         return mixed, gate.flatten(1), raw_strength.flatten(1), raw_decay.flatten(1)
 
 
-def delta_layers(model: Any) -> list[DeltaLayer]:
+def delta_layers(model: Any) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, DeltaLayer)]
