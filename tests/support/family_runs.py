@@ -55,7 +55,7 @@ def _served_from_files(export, dtype, requests, rank):
     from vllm.config import VllmConfig, set_current_vllm_config
 
     from verl_like.rollout.vllm import arguments, private
-    from verl_like.rollout.vllm.model import rotate_copies_on_a_cpu
+    from verl_like.rollout.vllm.model import rotate_in_torch_on_a_cpu
     from verl_like.rollout.vllm.overrides import config_overrides, family_arguments
 
     private.prepare_for_an_engine()
@@ -80,7 +80,7 @@ def _served_from_files(export, dtype, requests, rank):
             **options,
         )
         if latent_width(config.get_text_config()):
-            llm.apply_model(rotate_copies_on_a_cpu)
+            llm.apply_model(rotate_in_torch_on_a_cpu)
         known = list(range(VOCABULARY))
         sampling = SamplingParams(max_tokens=6, logprobs=0, ignore_eos=True, detokenize=False)
         sampling.allowed_token_ids = known

@@ -25,7 +25,7 @@ class VllmModel:
             if name.endswith("logits_processor"):
                 module.register_forward_hook(partial(_mask_spare_ids, vocabulary))
         if latent_width(self._skeleton.config.get_text_config()):
-            rotate_copies_on_a_cpu(self.module)
+            rotate_in_torch_on_a_cpu(self.module)
         self._constants = _scalar_constants(self.module)
         if plan.quantization:
             _reset_cache_scales(self.module)
@@ -81,11 +81,11 @@ class VllmModel:
         return loaded
 
 
-def rotate_copies_on_a_cpu(model: Any) -> None:
-    """Latent attention rotates a slice of each head, and the CPU's kernel takes the slices to be adjacent."""
+def rotate_in_torch_on_a_cpu(model: Any) -> None:
+    """Latent attention rotates a slice of each head, which the CPU's kernel gets wrong."""
     for module in model.modules():
         if hasattr(module, "cos_sin_cache") and module.cos_sin_cache.is_cpu:
-            module.register_forward_pre_hook(lambda _, inputs: tuple(tensor.contiguous() for tensor in inputs))
+            module.forward = module.forward_native
 
 
 def _scalar_constants(model: Any) -> dict[str, Tensor]:
