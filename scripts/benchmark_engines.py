@@ -44,7 +44,7 @@ WORKLOADS = {
     "many": Workload(32, 8, 100, 128),
     "long prompts": Workload(32, 8, 1920, 16),
 }
-SIZES = {"max_length": 2048, "prefill_tokens": 16384, "cache_tokens": 110_000, "cache_bytes": 12 * GIB}
+SIZES = {"max_length": 2048, "prefill_tokens": 16384, "cache_tokens": 110_000, "cache_bytes": 16 * GIB}
 PLANS = {
     "vllm": EnginePlan("vllm", "bfloat16", graphs=True, **SIZES),
     "fp8": EnginePlan("vllm", "bfloat16", graphs=True, quantization="fp8", **SIZES),
