@@ -108,6 +108,10 @@ def random_copy(source: ModelSource) -> Any:
     for name, parameter in model.named_parameters():
         random = nn.Parameter(_random_weight(name, parameter.shape), parameter.requires_grad)
         torch.utils.swap_tensors(parameter, random)  # in place, so that tied weights stay one
+    for module in model.modules():
+        # Where only this norm scales the attention, as in Gemma 4, rounding errors would grow with every layer.
+        if getattr(module, "scaling", None) == 1 and hasattr(getattr(module, "k_norm", None), "weight"):
+            module.k_norm.weight.data /= module.k_norm.weight.shape[-1] ** 0.5
     return model
 
 
