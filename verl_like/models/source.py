@@ -13,6 +13,7 @@ from huggingface_hub import constants
 from huggingface_hub.errors import StrictDataclassError
 from huggingface_hub.file_download import repo_folder_name
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import (
     MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
     AutoConfig,
@@ -38,6 +39,8 @@ from verl_like.models.unsupported import why_unpackable, why_untrainable
 from verl_like.models.vision import Vision, has_vision
 from verl_like.models.wrappers import encoders, is_wrapper, language_model_factory, remove_encoders
 from verl_like.planning.plan import ModelPlan, ModelShape
+
+LARGEST_BUFFER = 2**26  # entries
 
 
 @dataclass(frozen=True)
@@ -158,10 +161,7 @@ class ModelSource:
         """The stock skeleton with our attention. One that cannot be packed stays as it is: see models/stock.py."""
         config = self.config()
         self.refuse_by_config(config)
-        try:
-            model = self.stock_skeleton(config, dtype, attn_implementation=self.stock_attention)
-        except ValueError as error:
-            raise InputError(f"{self.key}.path: cannot build a {config.model_type} model: {error}"[:400]) from None
+        model = self.stock_skeleton(config, dtype, attn_implementation=self.stock_attention)
         if self.stock_attention or why_unpackable(model):
             model.runs_stock = True
         else:
@@ -186,7 +186,10 @@ class ModelSource:
             factory = AutoModelForTokenClassification
         with _meta_parameters():
             trusted = self._runs_own_code(config.model_type)
-            model = factory.from_config(config, dtype=dtype, trust_remote_code=trusted, **options)
+            try:
+                model = factory.from_config(config, dtype=dtype, trust_remote_code=trusted, **options)
+            except Exception as error:  # model code may raise anything
+                raise InputError(f"{self.key}.path: cannot build a {config.model_type} model: {error}"[:400]) from None
             if self.values and not has_value_class:
                 model.score = nn.Linear(model.get_output_embeddings().in_features, 1, dtype=dtype)
                 model.set_output_embeddings(None)
@@ -245,6 +248,18 @@ def _located(name: str) -> str:
     return str(path.resolve())
 
 
+class _ExpertsOnMeta(TorchFunctionMode):
+    """A parameter exists before it can be moved, and one layer's experts may exceed the host's memory."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        if function in (torch.empty, torch.zeros):
+            on_meta = function(*arguments, **keywords | {"device": "meta"})
+            if on_meta.ndim == 3 and on_meta.numel() > LARGEST_BUFFER:
+                return on_meta
+        return function(*arguments, **keywords)
+
+
 @contextmanager
 def _meta_parameters() -> Iterator[None]:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
@@ -252,5 +267,5 @@ def _meta_parameters() -> Iterator[None]:
             return None  # it stays the same object, so that tied weights stay one
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta), _ExpertsOnMeta():
         yield

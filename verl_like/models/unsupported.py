@@ -10,6 +10,8 @@ from verl_like.models.rotary import BY_LENGTH
 def why_untrainable(config: Any) -> str | None:
     if config.is_encoder_decoder:
         return "it is an encoder-decoder"
+    if not hasattr(config.get_text_config(), "hidden_size"):
+        return "its config names no hidden size"
     quantization = quantization_of(config)
     if quantization:
         return (
