@@ -61,6 +61,14 @@ def test_pass_at_k_is_the_share_of_all_subsets():
     assert evaluate.pass_at(3, 6, 2) == pytest.approx(sum(map(any, subsets)) / len(subsets))
 
 
+def test_the_checkpoint_of_separate_pools_is_evaluated_on_one(pool, tmp_path, capsys):
+    separate = {"trainer.v1.trainer_mode": "separate_async", "A.rollout.nnodes": 1, "A.rollout.n_gpus_per_node": 1}
+    train(pool(1), toy_settings(tmp_path, separate | {"trainer.save_freq": 2}, REWARD))
+    capsys.readouterr()
+    assert evaluate.main([str(tmp_path / "run/global_step_2"), "--samples=2"], pool(1)) == 0
+    assert capsys.readouterr().out.startswith("toy: 7 prompts, 2 responses each")
+
+
 def test_a_checkpoint_evaluates_like_its_export_without_an_optimizer(pool, tmp_path, capsys, messages):
     changes = {
         "trainer.save_freq": 2,

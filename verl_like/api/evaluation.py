@@ -21,6 +21,7 @@ ROLLOUT = "actor_rollout_ref.rollout."
 MODEL = "actor_rollout_ref.model."
 # What a checkpoint's run has to say about the prompts, the reward and generation.
 TAKEN = ("data.", "reward.", MODEL, ROLLOUT, "actor_rollout_ref.actor.fsdp_config.dtype")
+OF_A_SEPARATE_POOL = (ROLLOUT + "nnodes", ROLLOUT + "n_gpus_per_node")  # an evaluation has only one pool
 
 
 def evaluate(
@@ -129,6 +130,6 @@ def _settings_of_run(checkpoint: Path) -> dict[str, Any]:
     is_of_sft = "data.messages_key" in recorded
     settings = {}
     for key, value in recorded.items():
-        if key.startswith(MODEL if is_of_sft else TAKEN):
+        if key.startswith(MODEL if is_of_sft else TAKEN) and key not in OF_A_SEPARATE_POOL:
             settings[key if key in fields() else f"+{key}"] = value
     return settings
