@@ -12,8 +12,9 @@ from test_async_runs import (
 
 import verl_like
 from support import programs
+from support.hybrids import tiny_qwen
 from support.marks import slow_except
-from support.models import tiny
+from support.models import TEMPLATE, tiny
 from support.python_calls import shared_workers  # noqa: F401
 from support.runs import column, read_rows, saved_tensors, toy_rows, toy_settings, train, write_rows
 from support.vision import pictured_rows, tiny_vlm
@@ -66,6 +67,26 @@ def test_an_agent_that_rewrites_its_history_trains_alike_on_one_and_two_ranks(po
     assert [len(row["earlier_sequences"]) for row in dump] == [1] * 12
     assert sum(row["advantage"] for row in dump[:3]) == pytest.approx(0, abs=1e-5)
     assert sum("asks for `temperature`" in message for message in messages.messages) == 2
+
+
+@pytest.mark.parametrize("family", slow_except(["llama", "qwen3_5"], "llama"))
+def test_an_episodes_sequences_need_not_share_their_first_token(pool, tmp_path, family):
+    """As with Phi-3's template, whose first token is the role's."""
+    template = TEMPLATE.replace("{{ bos_token }}", "").replace("<|{{ m.role }}|>", "{{ m.role }}:")
+    model = tiny() if family == "llama" else tiny_qwen(family)
+    norms = []
+    for ranks in (1, 2):
+        changes = {
+            "A.model.path": str(model),
+            "A.model.custom_chat_template": template,
+            "A.actor.ulysses_sequence_parallel_size": ranks,
+        }
+        steps, samples = train_and_keep_samples(pool(ranks), with_agent(tmp_path / str(ranks), changes))
+        assert not batch_of(samples[1]).prompt_lengths.any()
+        assert max(column(steps, "training/rollout_probs_diff_max")) < 1e-5
+        norms.append(column(steps, "actor/grad_norm"))
+    assert min(norms[0]) > 0
+    assert norms[1] == pytest.approx(norms[0], rel=1e-3)
 
 
 @pytest.mark.parametrize("mode", slow_except(MODES, "colocated"))

@@ -8,7 +8,6 @@ import torch
 from verl_like.agents.episode import Episode, sequences_in
 from verl_like.batch import Batch
 from verl_like.deferred import Rows
-from verl_like.errors import RunError
 from verl_like.images import EncodedImage
 from verl_like.rollout.extras import with_extras
 from verl_like.sampling.samples import Sample, common_start, groups_of, sequences_of
@@ -76,7 +75,7 @@ def _fresh_tokens(sample: Sample, masks: list[np.ndarray], version: int) -> list
 
 
 def _shared_prompt(group: list[Sample]) -> np.ndarray:
-    """An agent loop may build another prompt for each episode. The group's prompt is what they all begin with."""
+    """An agent loop may build another prompt for each episode. The group's is what they all begin with, if anything."""
     prompts = [sample.completion.prompt_ids for sample in group if isinstance(sample.completion, Episode)]
     if not prompts:
         return group[0].prompt.ids
@@ -84,8 +83,6 @@ def _shared_prompt(group: list[Sample]) -> np.ndarray:
     for sample in group:
         if isinstance(sample.completion, Episode) and sample.completion.images:
             shared = shared[: sample.completion.images_start]  # other images may have the same tokens
-    if not len(shared):
-        raise RunError(f"{group[0].prompt.record}: the agent loop's prompts for this row share no first token.")
     return shared
 
 
