@@ -10,14 +10,18 @@ import psutil
 import pytest
 
 from support.rewards import PATIENCE, fenced
+from verl_like.agents.python_tool import PythonTool
 from verl_like.config.load import load_part
+from verl_like.config.reward import RewardConfig
 from verl_like.config.reward_services import SandboxConfig
 from verl_like.rewards.background import in_background
+from verl_like.rewards.dispatcher import _process_count
 from verl_like.rewards.outcome import Attempt
 from verl_like.rewards.pool import RewardPool
 from verl_like.rewards.sandbox.choice import check_sandbox, sandbox_of
 from verl_like.rewards.sandbox.programs import Program
 from verl_like.rewards.scorers.code_tests import OutputTest
+from verl_like.rewards.signature import Needs
 
 LIMITS = {"run_timeout": 1, "memory_limit_mb": 256, "max_processes": 8, "max_output_mb": 1}
 NAMED = "import ctypes, os, time\nctypes.CDLL(None).prctl(15, b'{name}', 0, 0, 0)\n"
@@ -114,6 +118,14 @@ def test_each_solution_gets_its_score_and_leaves_no_process(sandbox, kind):
 def test_a_run_is_warned_of_what_cannot_be_hidden(sandbox, messages):
     check_sandbox(sandbox)
     assert ("hide this machine's files and processes" in messages.text) == (sandbox.isolation == "network")
+
+
+def test_only_the_cores_that_the_process_may_use_count(monkeypatch):
+    """On a large host, a container with few cores would run so many solutions at once that right ones time out."""
+    monkeypatch.setattr(os, "cpu_count", lambda: 256)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
+    assert PythonTool({}).config["max_concurrency"] == 4
+    assert _process_count(RewardConfig(), Needs("plain", frozenset(), {})) == 1
 
 
 def test_after_three_timeouts_the_other_tests_of_a_solution_are_not_run():

@@ -1,7 +1,6 @@
 """A tool that runs Python, in the sandbox that also scores code."""
 
 import logging
-import os
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,6 +9,7 @@ from verl_like.agents.guard import BadCall
 from verl_like.agents.schemas import OpenAIFunctionToolSchema, ToolResponse
 from verl_like.agents.tools import BaseTool
 from verl_like.config.reward_services import SandboxConfig
+from verl_like.cores import usable_cores
 from verl_like.errors import InputError
 from verl_like.rewards.background import from_background
 from verl_like.rewards.sandbox.choice import check_sandbox, sandbox_of
@@ -43,7 +43,7 @@ class PythonTool(BaseTool):
         settings = _settings_of(config)
         limits = {"timeout": CALL_SECONDS_FACTOR * settings.run_timeout}
         if not settings.url:
-            limits["max_concurrency"] = PROGRAMS_PER_CORE * (os.cpu_count() or 1)
+            limits["max_concurrency"] = PROGRAMS_PER_CORE * usable_cores()
         super().__init__(
             limits | config, tool_schema or OpenAIFunctionToolSchema.model_validate({"function": FUNCTION})
         )

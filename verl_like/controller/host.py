@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from verl_like.controller.node import assigned_gpu, interface_with
-from verl_like.parallel.cores import usable_cores
+from verl_like.cores import usable_cores
 from verl_like.signals import leave_stopping_to_driver
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ from verl_like.config.checks import declared_environment
 from verl_like.controller import placement, ray_private
 from verl_like.controller.host import Host
 from verl_like.controller.watchdog import Call
+from verl_like.cores import usable_cores
 from verl_like.errors import Abandoned
-from verl_like.parallel.cores import usable_cores
 
 WORKER_ENVIRONMENT = {
     "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",

@@ -1,7 +1,5 @@
 """What the roles in one worker process share: the device, the process groups and signs of life."""
 
-import contextlib
-import os
 import socket
 from datetime import timedelta
 from typing import Any
@@ -118,9 +116,3 @@ def open_store(address: str, world_size: int) -> tuple[dist.Store, int]:
     port = listener.getsockname()[1]
     store = dist.TCPStore(address, port, world_size, True, wait_for_workers=False, master_listen_fd=listener.detach())
     return store, port
-
-
-def usable_cores() -> int:
-    with contextlib.suppress(AttributeError):  # macOS has no affinity
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

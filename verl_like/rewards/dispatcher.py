@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import os
 import queue
 import threading
 import time
@@ -14,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from verl_like.config.reward import RewardConfig
+from verl_like.cores import usable_cores
 from verl_like.errors import InputError, summary
 from verl_like.rewards.event_loop import NO_JOB
 from verl_like.rewards.outcome import Attempt, Outcome, TrainerState
@@ -249,5 +249,5 @@ class Dispatcher:
 def _process_count(config: RewardConfig, needs: Needs) -> int:
     if needs.style in BATCHED:
         return 1
-    half_the_cores = max(1, (os.cpu_count() or 1) // 2)
+    half_the_cores = max(1, usable_cores() // 2)
     return config.num_workers or min(MOST_DEFAULT_PROCESSES, half_the_cores)

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from verl_like.config import Config
 from verl_like.controller import ResourcePool, connect
 from verl_like.controller.cluster import address_of, connection_id
+from verl_like.cores import usable_cores
 from verl_like.errors import InputError, WorkerError
-from verl_like.parallel.cores import usable_cores
 
 CORES_FOR_A_HEAD_START = 4
 SLOW_IMPORTS = ("verl_like.workers.actor", "verl_like.workers.rollout")

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from verl_like.config.reward_services import SandboxConfig
+from verl_like.cores import usable_cores
 from verl_like.errors import excerpt
 from verl_like.rewards.outcome import Outage, Unusable
 from verl_like.rewards.sandbox.programs import Program, Result
@@ -45,7 +46,7 @@ class LocalSandbox:
     def __init__(self, config: SandboxConfig, key: str) -> None:
         self._config = config
         self._key = key
-        self._places = asyncio.Semaphore(os.cpu_count() or 1)
+        self._places = asyncio.Semaphore(usable_cores())
         self._idle: list[_Supervisor] = []
         self.isolation: str | None = None  # the level that the kernel has allowed, once a program has run
 
