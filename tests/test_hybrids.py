@@ -25,7 +25,7 @@ from verl_like.models.recurrence import Recurrence
 from verl_like.models.source import ModelSource
 from verl_like.planning.plan import Limits, ModelPlan
 from verl_like.rollout.engine import Sampling
-from verl_like.rollout.native.admission import admit_to_native_engine
+from verl_like.rollout.native.admission import why_not_native
 
 SAMPLING = Sampling(ignore_eos=True)
 WITH_IMAGES = ("qwen3_5", "qwen3_5_moe", "qwen3_vl_moe")
@@ -174,7 +174,7 @@ def test_the_families_are_admitted_packed(family, values):
     source = ModelSource(str(tiny_qwen(family)), values=values)
     assert admit(source) is None
     if not values:
-        admit_to_native_engine(source)
+        assert why_not_native(source) is None
 
 
 @pytest.mark.parametrize("seed", slow_except(range(12), 0, 1))

@@ -12,6 +12,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from support.batches import assert_equal
 from support.families import deepseek_v3, gpt_oss, ministral3
 from support.family_runs import assert_trains, pool_for
+from support.judges import check_replies_of
+from support.marks import slow_except
 from support.workers import start_actor
 from verl_like.errors import InputError
 from verl_like.models.admission import admit
@@ -100,6 +102,12 @@ def test_vllm_serves_the_widened_model_and_the_export_is_not_quantized(pool, tmp
     export = assert_trains(pool_for(pool, wide, "vllm"), tmp_path, quantized, "vllm") / "huggingface"
     assert "quantization_config" not in json.loads((export / "config.json").read_text())
     assert_equal(plain_model(export).state_dict(), plain_model(wide).state_dict(), 3e-3)
+
+
+@pytest.mark.parametrize("kind", slow_except(FORMATS, "fp8-blocks"))
+def test_a_judge_is_widened_too(pool, tmp_path, kind):
+    quantized, wide = write_both(tmp_path, kind)
+    check_replies_of(wide, pool(1), tmp_path, {"reward.reward_model.model_path": str(quantized)})
 
 
 def test_another_method_is_refused_by_name(tmp_path):

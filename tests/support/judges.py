@@ -3,11 +3,11 @@
 from functools import cache
 
 import torch
-import transformers
 
 from support.models import tiny
 from support.runs import column, read_rows, toy_settings, train
 from verl_like.data.tokenizer import Tokenizer
+from verl_like.models.plain import plain_model
 
 TOKENS = 5
 # It asks the same question in both of the ways that functions for verl do.
@@ -42,7 +42,7 @@ def judge_settings(folder, changes=None, reward=AS_FOR_VERL, judge=None):
 @cache
 def greedy_ids(folder, question):
     tokenizer = Tokenizer(folder)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = plain_model(folder)
     prompt = tokenizer.encode([tokenizer.render([{"role": "user", "content": question}])], [True])[0]
     ids = []
     while len(ids) < TOKENS and not (ids and ids[-1] in tokenizer.stop_ids):
@@ -51,8 +51,11 @@ def greedy_ids(folder, question):
 
 
 def check_the_judges_replies(ranks, folder, family, changes):
-    """In two steps and a validation, they are the greedy ones of transformers."""
-    judge = tiny(family, seed=3)
+    check_replies_of(tiny(family, seed=3), ranks, folder, changes)
+
+
+def check_replies_of(judge, ranks, folder, changes):
+    """In two steps and a validation, they are the greedy ones that transformers gives for the model in `judge`."""
     dumps = {"rollout_data_dir": str(folder), "validation_data_dir": str(folder / "val"), "test_freq": 2}
     steps = train(ranks, judge_settings(folder, changes | {"trainer": dumps}, judge=judge))
     assert min(column(steps, "actor/grad_norm")) > 0

@@ -33,7 +33,7 @@ def load_weights(model: Any, source: ModelSource, tick: Callable[[], None] = lam
     if foreign:
         raise InputError(f"{source.key}.lora_adapter_path has {min(foreign)}, which the model has not.")
 
-    base_weights = in_memory_names(model, widened(open_weights(source.weight_files()), source.quantization()))
+    base_weights = read_weights(model, source)
     filled: set[int] = set()
     for name, stored in itertools.chain(adapter.items(), base_weights):
         target = targets[name]
@@ -85,8 +85,13 @@ def with_memory(skeleton: Any, device: torch.device) -> Any:
     return skeleton.to(device)
 
 
-def fill(model: Any, weights: Weights) -> None:
-    missing = dict(model.named_parameters()) | stored_buffers(model)
+def stored_tensors(model: Any) -> dict[str, Tensor]:
+    """All that an engine must be given."""
+    return dict(model.named_parameters()) | stored_buffers(model)
+
+
+def fill(targets: dict[str, Tensor], weights: Weights) -> None:
+    missing = dict(targets)
     for name, tensor in weights:
         missing.pop(name).copy_(tensor)
     if missing:
@@ -103,6 +108,11 @@ def stored_buffers(model: Any) -> dict[str, Tensor]:
     """What a checkpoint holds besides parameters, such as a router's bias. It is never trained or sharded."""
     stored = model.state_dict(keep_vars=True).keys()
     return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+
+
+def read_weights(model: Any, source: ModelSource) -> Iterator[tuple[str, Any]]:
+    """The source's stored tensors under the model's names, with quantized ones widened. Slicing one reads it."""
+    return in_memory_names(model, widened(open_weights(source.weight_files()), source.quantization()))
 
 
 def open_weights(files: list[Path]) -> dict[str, Any]:

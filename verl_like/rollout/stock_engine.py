@@ -15,7 +15,7 @@ from transformers import GenerationConfig
 from verl_like.extras import kept_ids_of
 from verl_like.models.heads import LogitRule
 from verl_like.models.source import ModelSource
-from verl_like.models.weights import Weights, fill, with_memory
+from verl_like.models.weights import Weights, fill, stored_tensors, with_memory
 from verl_like.parallel.offload import Offload
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.engine import Completion, FinishReason, Request, check_lengths
@@ -162,7 +162,7 @@ class StockEngine:
         if self.busy:
             raise RuntimeError("Weights cannot change while requests run.")
         self._weights.restore()
-        fill(self._model, weights)
+        fill(stored_tensors(self._model), weights)
         self._loaded = True
 
     def sleep(self) -> None:

@@ -7,7 +7,7 @@ import torch
 from verl_like.config.rollout import RolloutConfig
 from verl_like.dispatch import worker_method
 from verl_like.models.source import ModelSource
-from verl_like.models.weights import Weights, in_memory_names, open_weights, stored_buffers
+from verl_like.models.weights import Weights, read_weights, stored_buffers, stored_tensors
 from verl_like.parallel.rank import Rank
 from verl_like.planning.plan import EnginePlan
 from verl_like.workers.rollout import EngineWorker
@@ -47,9 +47,9 @@ class JudgeWorker(EngineWorker):
         """Each tensor once, under the name that the actor would give it."""
         model = self._skeleton
         buffers = stored_buffers(model)
-        first_names = {id(tensor): name for name, tensor in (*model.named_parameters(), *buffers.items())}
+        first_names = {id(tensor): name for name, tensor in stored_tensors(model).items()}
         tensors = model.state_dict(keep_vars=True)
-        for stored_name, stored in in_memory_names(model, open_weights(self._source.weight_files())):
+        for stored_name, stored in read_weights(model, self._source):
             name = first_names.pop(id(tensors[stored_name]), None)
             if name is not None:
                 dtype = None if name in buffers else getattr(torch, self._plan.dtype)

@@ -6,28 +6,19 @@ import numpy as np
 import torch
 
 from verl_like.batch import Batch
-from verl_like.errors import InputError, summary
+from verl_like.errors import summary
 from verl_like.models.admission import TOLERANCE, random_copy
 from verl_like.models.families import family_of, latent_width
 from verl_like.models.plain import plain_outputs
 from verl_like.models.shrinking import POSITIONS, VOCABULARY, WINDOW
 from verl_like.models.source import ModelSource
 from verl_like.models.vision import has_vision
-from verl_like.models.weights import stored_buffers
+from verl_like.models.weights import stored_tensors
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.engine import Completion, Request
 from verl_like.rollout.native.engine import NativeEngine
 
 NEW_TOKENS = 3
-
-
-def admit_to_native_engine(source: ModelSource) -> None:
-    reason = why_not_native(source)
-    if reason:
-        raise InputError(
-            f"{source.key}.path={source.path}: the native engine cannot serve this {source.config().model_type} model: "
-            f"{reason}. Use vLLM."
-        )
 
 
 def why_not_native(source: ModelSource, check: bool = True) -> str | None:
@@ -53,7 +44,7 @@ def _largest_error(source: ModelSource) -> float:
     plain = random_copy(source)
     plan = EnginePlan(max_length=POSITIONS, max_requests=2, cache_tokens=4 * POSITIONS)
     engine = NativeEngine(torch.device("cpu"), source, plan, VOCABULARY, stop_ids=())
-    engine.load_weights([*plain.named_parameters(), *stored_buffers(plain).items()])
+    engine.load_weights(stored_tensors(plain).items())
     prompts = [torch.randint(VOCABULARY - 1, (length,)).numpy() for length in (2, 3 * WINDOW)]
     engine.add([Request(index, prompt, NEW_TOKENS, log_probs=True) for index, prompt in enumerate(prompts)])
     ended: list[Completion] = []

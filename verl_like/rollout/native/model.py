@@ -18,7 +18,7 @@ from verl_like.models.heads import LogitRule
 from verl_like.models.packed_model import decode
 from verl_like.models.source import ModelSource
 from verl_like.models.vision import Images
-from verl_like.models.weights import Weights, stored_buffers
+from verl_like.models.weights import Weights, fill, stored_tensors, with_memory
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.native.fusion import fuse_projections
 from verl_like.rollout.native.paged_attention import Decode, Prefill
@@ -31,16 +31,12 @@ class CachedModel:
         self, source: ModelSource, plan: EnginePlan, vocabulary: int, device: torch.device, pages: int, page_tokens: int
     ) -> None:
         dtype = getattr(torch, plan.dtype)
-        self._model = source.skeleton(dtype)
+        self._model = with_memory(source.skeleton(dtype), device)
         self._device = device
         self._page_tokens = page_tokens
         self._last_position = plan.max_length - 1
-        for parameter in self._model.parameters():  # in place, so that tied weights stay one
-            empty = torch.nn.Parameter(torch.empty_like(parameter, device=device), requires_grad=False)
-            torch.utils.swap_tensors(parameter, empty)
-        self._model.to(device)
         self.parameters: dict[str, Tensor] = dict(self._model.named_parameters())
-        self._buffers = stored_buffers(self._model)
+        self._targets = stored_tensors(self._model)  # under their names from before the fusion
         self.rule = LogitRule.of(self._model, vocabulary)
         self._vision = source.vision(self._model)
         fuse_projections(self._model.get_decoder())
@@ -63,11 +59,7 @@ class CachedModel:
         return self._model
 
     def load(self, weights: Weights) -> None:
-        missing = self.parameters | self._buffers
-        for name, tensor in weights:
-            missing.pop(name).copy_(tensor)
-        if missing:
-            raise RuntimeError(f"The engine got no weights for {len(missing)} parameters, such as {min(missing)}.")
+        fill(self._targets, weights)
 
     def prefill(self, admission: Admission) -> None:
         if self._states:
