@@ -5,7 +5,7 @@ import torch
 
 from support.batches import actor_config, assert_equal, random_batch, whole
 from verl_like.algorithms.advantages import token_rewards, with_advantages
-from verl_like.algorithms.aggregation import loss_weights
+from verl_like.algorithms.aggregation import response_weights
 from verl_like.algorithms.kl import kl_estimate, next_kl_coefficient
 from verl_like.algorithms.losses import actor_loss
 from verl_like.algorithms.mini_batches import mini_batches
@@ -37,7 +37,8 @@ def estimated(batch, estimator="grpo", **settings):
     ],
 )
 def test_aggregation(mode, expected):
-    weights = loss_weights(one_group([0, 0, 0], [1, 0, 3]), mode, scale=5)
+    batch = one_group([0, 0, 0], [1, 0, 3])
+    weights = batch.spread(response_weights(batch, mode, scale=5))
     assert float(weights @ torch.tensor([4.0, 1, 1, 1])) == pytest.approx(expected)
 
 

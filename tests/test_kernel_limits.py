@@ -88,6 +88,7 @@ def test_attention_fits_a_t4(compiled_for):
 @pytest.mark.slow
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kernel_compiles_and_fits(compiled_for, card):
+    from support import delta_kernels
     from verl_like.models import expert_kernels, head_kernels
     from verl_like.rollout.native.kernels import pointwise, projection
 
@@ -107,6 +108,7 @@ def test_every_kernel_compiles_and_fits(compiled_for, card):
     statistics = head_kernels.statistics(hidden, labels, LogitRule(4000, softcap=30.0), 1.0)
     head_kernels.raw_gradient(hidden, labels, statistics, torch.zeros(rows, 2), LogitRule(4000, softcap=30.0), 1.0)
     train_a_block(dtype)
+    delta_kernels.launch_all(dtype)
     for tokens in (4, 32, 128, 1024):  # each has tiles of its own
         states, chosen = torch.zeros(tokens, 256, dtype=dtype), torch.zeros(tokens, 2, dtype=torch.int32)
         gate_up, down = torch.zeros(6, 256, 256, dtype=dtype), torch.zeros(6, 256, 128, dtype=dtype)

@@ -25,6 +25,10 @@ from support.batches import FULL_LOSS  # isort: skip
 class AnyGroup(WorkerGroup):
     """Offers every `worker_method` of its worker class by name."""
 
+    def __init__(self, pool, role, worker_class, *arguments):
+        self._class = worker_class
+        super().__init__(pool, role, worker_class, *arguments)
+
     def __getattr__(self, name):
         method = getattr(self._class, name)
         return partial(self.call_split if method.dispatch.split else self.call_all, method)

@@ -10,11 +10,6 @@ from verl_like.algorithms.episodes import episode_of_sample, episode_sums
 from verl_like.batch import Batch
 
 
-def loss_weights(mini_batch: Batch, mode: str, scale: float = 1.0) -> Tensor:
-    """[T]: the weight of each token."""
-    return mini_batch.spread(response_weights(mini_batch, mode, scale))
-
-
 def response_weights(mini_batch: Batch, mode: str, scale: float = 1.0) -> Tensor:
     """[N]: the weight of each trained token of a response. `scale` is the divisor of `seq-mean-token-sum-norm`.
 

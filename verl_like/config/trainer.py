@@ -68,7 +68,7 @@ class TrainerConfig(Section):
     dry_run: Literal[False, True, "config"] = False
     """`true` checks everything and prints the plan, without Ray or weights. `config` checks the settings alone."""
     check_models: bool = True
-    """Refuse a model unless a shrunken copy gives transformers' results, packed and in the native engine."""
+    """Pack a model, and serve it with the native engine, only if a shrunken copy gives transformers' results so."""
     device_memory_gb: Positive | None = None
     """GiB per GPU to plan for. Unset: what the GPUs have."""
     host_memory_gb: Positive | None = None

@@ -20,7 +20,6 @@ class WorkerGroup:
     def __init__(self, pool: ResourcePool, role: str, worker_class: type, *arguments: Any) -> None:
         self._pool = pool
         self._role = role
-        self._class = worker_class
         pool.join()
         references = [host.create.remote(role, worker_class, arguments) for host in pool.hosts]
         self._share_size: int = pool.gather(references, f"building the {role}", starts=True)[0]

@@ -8,10 +8,9 @@ from verl_like.errors import InputError
 from verl_like.planning.architecture import STOCK_ENGINE, as_cached, forced_engine
 from verl_like.planning.memory import PAGE_TOKENS, EngineMemory
 from verl_like.planning.plan import EnginePlan, Hardware, ModelShape
-from verl_like.planning.settings import ROLES, compute_dtype, group_size
+from verl_like.planning.settings import ROLLOUT, compute_dtype, group_size
 from verl_like.planning.sglang import check_for_sglang, chooses_sglang
 
-ROLLOUT = f"{ROLES}.rollout"
 TENSOR_PARALLEL = f"{ROLLOUT}.tensor_model_parallel_size"
 FEWEST_ROWS = 256
 FEWEST_CACHED = 64  # responses for which there is a cache, if memory allows
@@ -204,4 +203,4 @@ def _default_engine(config: Config, hardware: Hardware, shape: ModelShape, tenso
         return "vllm", "the native engine would run this model's experts without CUDA graphs"
     if shape.parameters > 8e9:
         return "vllm", "the native engine was measured only on models below 8B"
-    return "native", "it was measured to be faster on models of this size"
+    return "native", "it was measured to be faster on dense models of this size"

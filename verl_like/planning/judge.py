@@ -6,10 +6,11 @@ from verl_like.config import Config
 from verl_like.config.modes import ModeConfig
 from verl_like.config.rollout import RolloutConfig
 from verl_like.errors import InputError
-from verl_like.planning.engine_request import ROLLOUT, EngineRequest, engine_request
+from verl_like.planning.engine_request import EngineRequest, engine_request
 from verl_like.planning.memory import usable_bytes
 from verl_like.planning.plan import GIB, Hardware, ModelShape, Plan
 from verl_like.planning.planner import make_plan
+from verl_like.planning.settings import ROLLOUT
 
 KEY = "reward.reward_model"
 OWN_POOL = f"{KEY}.enable_resource_pool=true and {KEY}.nnodes"

@@ -6,11 +6,12 @@ from verl_like.config import Config
 from verl_like.errors import InputError
 from verl_like.planning.advice import costly_settings
 from verl_like.planning.architecture import fitted
-from verl_like.planning.engine_request import ROLLOUT, TENSOR_PARALLEL, EngineRequest, engine_request, own_pool
+from verl_like.planning.engine_request import TENSOR_PARALLEL, EngineRequest, engine_request, own_pool
 from verl_like.planning.memory import EngineMemory, usable_bytes
 from verl_like.planning.model_requests import ModelRequests
 from verl_like.planning.plan import GIB, Hardware, ModelShape, Plan
 from verl_like.planning.search import Candidate, Search
+from verl_like.planning.settings import ROLLOUT
 from verl_like.planning.tensor_parallel import larger_tensor_parallel_sizes, with_tensor_parallel
 
 

@@ -4,6 +4,7 @@ from verl_like.config import Config
 from verl_like.planning.plan import Hardware
 
 ROLES = "actor_rollout_ref"
+ROLLOUT = f"{ROLES}.rollout"
 
 
 def compute_dtype(config: Config, hardware: Hardware) -> str:

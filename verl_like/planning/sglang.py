@@ -11,8 +11,8 @@ from packaging.requirements import Requirement
 from verl_like.config.rollout import RolloutConfig
 from verl_like.errors import InputError
 from verl_like.planning.plan import EnginePlan, Hardware, ModelShape
+from verl_like.planning.settings import ROLLOUT
 
-ROLLOUT = "actor_rollout_ref.rollout"
 TESTED_VERSION = "0.5.12"
 # The arguments of the server that correctness, or the privacy of its socket, rests on.
 RESERVED_ARGUMENTS = {

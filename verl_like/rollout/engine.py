@@ -88,7 +88,7 @@ class Engine(Protocol):
     def pause(self) -> list[Completion]:
         """End every request, running or waiting, with the tokens that it has drawn here. The engine is then idle.
 
-        The reason is always "abort": `step` has returned each request that was complete.
+        The reason is "abort", unless the request has ended since the last `step`.
         """
 
     def step(self) -> list[Completion]:

@@ -1,4 +1,4 @@
-"""Where a response's text first holds one of its stop strings. Both engines ask here, so they end alike."""
+"""Where a response's text first holds one of its stop strings. Every engine asks here, so they end alike."""
 
 from collections.abc import Sequence
 from functools import cached_property
