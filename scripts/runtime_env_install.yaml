@@ -7,7 +7,9 @@ env_vars:
   RAY_JOB_STOP_WAIT_TIME_S: "600"
   # Add what the driver and every worker must see, such as HF_HOME or NCCL_SOCKET_IFNAME.
 pip:
+  - "aiohttp>=3.9"
   - "cloudpickle>=3"
+  - "fla-core>=0.6.2,<0.7"
   - "huggingface-hub>=1,<3"
   - "hydra-core>=1.3,<1.4"
   - "numpy>=1.26,<3"

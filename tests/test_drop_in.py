@@ -170,8 +170,8 @@ def test_users_files_import_verls_names_without_such_a_package(tmp_path):
     )
     assert load_object(str(tmp_path / "good.py"), "scores", "key") == (1, True, -1)
     assert importlib.util.find_spec("verl").origin is None
-    (tmp_path / "bad.py").write_text("import verl.protocol")
-    with pytest.raises(InputError, match=r"line 1 .*verl.protocol is not among the names"):
+    (tmp_path / "bad.py").write_text("import verl.single_controller")
+    with pytest.raises(InputError, match=r"line 1 .*verl.single_controller is not among the names"):
         load_object(str(tmp_path / "bad.py"), "scores", "key")
 
 

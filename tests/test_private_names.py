@@ -18,9 +18,10 @@ FILES = {
     "models/lora.py",  # peft's
     "models/transformers_private.py",
     "parallel/torch_private.py",
+    "rollout/sglang/launcher.py",
     "rollout/vllm/private.py",
 }
-PYTHONS_OWN = {"_exit", "_current_frames"}
+PYTHONS_OWN = {"_exit", "_current_frames", "_run_exitfuncs", "_shutdown"}
 
 
 def own_names(tree):

@@ -16,7 +16,7 @@ from verl_like.agents.session import Session
 from verl_like.config.load import load_part
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import InputError, RunError
-from verl_like.rollout.engine import Sampling
+from verl_like.rollout.engine import Completion, Sampling
 from verl_like.sampling.attempts import Attempts
 from verl_like.sampling.episode_outcomes import EpisodeOutcomes
 
@@ -146,7 +146,7 @@ def run_own_loop(stage, body, sampling=None):
 
     async def complete(request):
         requests.append(request)
-        return SimpleNamespace(token_ids=request.prompt_ids[:1], log_probs=None, finish_reason="stop")
+        return Completion(request.id, request.prompt_ids[:1], None, "stop")
 
     def make_loop(name, session):
         loop = stage.agents.loop("single_turn_agent", session)

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 RESULT_KEYS = expand(
     "{data,algorithm,reward,critic,distillation,A.model,A.actor,A.rollout,trainer.{total_training_steps,total_epochs}}"
 )
+# Checkpoints hold the defaults of their time. Each of these is covered by what its key now does when it is unset.
+FORMER_DEFAULTS = {"actor_rollout_ref.rollout.multi_turn.format": "hermes"}
 
 
 def starting_point(config: Config, folder: RunFolder) -> Path | None:
@@ -97,6 +99,8 @@ def _name_changed_settings(state: State, config: Config) -> None:
     for key, now in flatten(config.recorded()):
         before = settings_before.get(key, now)
         if before == now or not any(covers(prefix, key) for prefix in RESULT_KEYS):
+            continue
+        if now is None and before == FORMER_DEFAULTS.get(key):
             continue
         if stands_in_for_a_secret(now) and not stands_in_for_a_secret(before):
             continue
