@@ -29,7 +29,7 @@ EVERY_ENGINE = [
     pytest.param(row, engine, id=f"{row.id}-{engine}", marks=marks(row.in_ci and engine != "vllm"))
     for row in ROWS
     for engine in row.engines
-    if engine != "vllm" or not row.vllm_needs_gpu
+    if engine != "vllm" or not row.vllm_needs_bfloat16
 ]
 
 

@@ -11,7 +11,7 @@ MIXTURES = [
     for row in ROWS
     for engine in row.engines
     if "experts" in row.features and row.id != "llama4"
-    if engine == "native" or (engine == "vllm" and not row.vllm_needs_gpu)
+    if engine == "native" or (engine == "vllm" and not row.vllm_needs_bfloat16)
 ]
 
 

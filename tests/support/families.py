@@ -33,7 +33,7 @@ class Row:
     images: bool = False
     features: str = ""  # what sets it apart
     in_ci: bool = False
-    vllm_needs_gpu: bool = False
+    vllm_needs_bfloat16: bool = False
     vllm_reads_files: bool = True  # docs/models.md says why it does not
 
 
@@ -299,21 +299,28 @@ ROWS = [
     Row("glm4_moe", "GLM-4.5 to 4.7", glm4_moe, features="experts"),
     Row("glm4_moe_lite", "GLM-4.7-Flash", glm4_moe_lite, VLLM, features="latent attention, experts"),
     Row("phi3", "Phi-3 and Phi-4-mini", phi3, features="`longrope`"),
-    Row("qwen3_5", "Qwen3.5", partial(tiny_qwen, "qwen3_5"), images=True, features="delta layers", vllm_needs_gpu=True),
+    Row(
+        "qwen3_5",
+        "Qwen3.5",
+        partial(tiny_qwen, "qwen3_5"),
+        images=True,
+        features="delta layers",
+        vllm_needs_bfloat16=True,
+    ),
     Row(
         "qwen3_5_moe",
         "Qwen3.5-MoE",
         partial(tiny_qwen, "qwen3_5_moe"),
         images=True,
         features="delta layers, experts",
-        vllm_needs_gpu=True,
+        vllm_needs_bfloat16=True,
     ),
     Row(
         "qwen3_next",
         "Qwen3-Next",
         partial(tiny_qwen, "qwen3_next"),
         features="delta layers, experts",
-        vllm_needs_gpu=True,
+        vllm_needs_bfloat16=True,
     ),
     Row("qwen2_5_vl", "Qwen2.5-VL", partial(tiny_vlm, "qwen2_5_vl"), images=True),
     Row("qwen3_vl", "Qwen3-VL", partial(tiny_vlm, "qwen3_vl"), images=True),
@@ -332,7 +339,7 @@ def docs_table():
     for row in ROWS:
         answers = [row.packed, row.images, "native" in row.engines, "vllm" in row.engines]
         cells = ["yes" if answer else "no" for answer in answers]
-        if row.vllm_needs_gpu:
-            cells[-1] = "on a GPU"
+        if row.vllm_needs_bfloat16:
+            cells[-1] = "in bfloat16"
         lines.append(f"| {' | '.join([row.title, row.features, *cells])} |")
     return "\n".join(lines)

@@ -21,6 +21,8 @@ LIMITS = {
     r"topk_group": 1,
     r"(q|kv)_lora_rank": HEAD_DIM,
     r".*window(_size)?|attention_chunk_size|original_max_position_embeddings": WINDOW,
+    r"(mamba_)?chunk_size": WINDOW,  # a state-space layer pads each sequence to a chunk, and keeps its square
+    r"(ssm_)?state_size|mamba_d_state": HEAD_DIM,
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len": POSITIONS,
 }
 # Names under which some families repeat the hidden size.
