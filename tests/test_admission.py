@@ -1,6 +1,7 @@
 """A model gives transformers' results, packed or one sequence at a time, or is refused with a reason."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,11 +9,12 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from support.batches import plain_update, random_batch, relative_error, whole
+from support.marks import slow_except
 from support.models import LOGITS, source, tiny
 from support.runs import toy_settings, train
 from support.workers import start_actor
 from verl_like.errors import InputError
-from verl_like.models import attention, families
+from verl_like.models import admission, attention, families
 from verl_like.models.admission import admit, random_copy
 from verl_like.models.source import ModelSource
 from verl_like.models.wrappers import is_wrapper
@@ -38,6 +40,7 @@ COMPLETIONS = {
 }
 LAYERS = 4
 MUST_BE_PACKED = {"gemma2", "gemma3_text", "glm4_moe", "gpt2", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe"}
+MUST_BE_PACKED |= {"qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"}
 
 
 def assert_plain_through_fsdp(ranks, folder):
@@ -112,6 +115,38 @@ def test_a_large_config_is_checked_without_weights_and_draws_nothing_from_the_gl
     assert admit(ModelSource(str(tmp_path))) is None
     assert torch.equal(torch.get_rng_state(), before)
     assert random_copy(ModelSource(str(tmp_path), shrunken=True)).num_parameters() < 2e6
+
+
+@pytest.mark.parametrize("family", slow_except(["qwen3_5_moe", "qwen3_5", "qwen3_next", "gemma3_text"], "qwen3_5_moe"))
+def test_rounding_stays_far_below_the_tolerance_in_a_deep_model(tmp_path, monkeypatch, family):
+    config = transformers.AutoConfig.for_model(family)
+    text = config.get_text_config()
+    text.num_hidden_layers = 64
+    text.layer_types = (text.layer_types * 3)[:64]
+    config.save_pretrained(tmp_path)
+    monkeypatch.setattr(admission, "TOLERANCE", admission.TOLERANCE / 10)
+    assert admit(ModelSource(str(tmp_path))) is None
+
+
+def test_a_state_that_leaks_into_the_next_sequence_is_noticed_in_a_deep_hybrid(tmp_path, monkeypatch):
+    transformers.AutoConfig.for_model("qwen3_5_text").save_pretrained(tmp_path)
+    stock_layers = replace(families.records()["qwen3_5_text"], prepare=lambda model: None)
+    monkeypatch.setitem(families.records(), "qwen3_5_text", stock_layers)
+    assert "log-probs differ" in admit(ModelSource(str(tmp_path))).reason
+
+
+@pytest.mark.parametrize("family", slow_except(["olmo_hybrid", "falcon_h1", "bailing_hybrid"], "olmo_hybrid"))
+def test_the_check_of_a_recurrent_model_keeps_little_for_its_backward_pass(tmp_path, family):
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    sizes = []
+
+    def count(tensor):
+        sizes.append(tensor.nbytes)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        assert admit(ModelSource(str(tmp_path))) is not None
+    assert 0 < sum(sizes) < 3e9
 
 
 def write_shrunken(original, folder, has_plain_layers):

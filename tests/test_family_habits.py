@@ -222,6 +222,8 @@ PUBLISHED_SIZES = {
     "gpt_oss": {},
     "deepseek_v3": {},
     "glm4_moe_lite": {},
+    "qwen3_next": {},
+    "qwen3_5_moe": {},
 }
 
 

@@ -11,7 +11,7 @@ from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.errors import summary
 from verl_like.models.blocks import arrange_blocks
-from verl_like.models.families import latent_width
+from verl_like.models.families import family_of, latent_width
 from verl_like.models.heads import LanguageHead, LogitRule, ValueHead
 from verl_like.models.packed_model import PackedModel
 from verl_like.models.packing import pack
@@ -108,11 +108,19 @@ def random_copy(source: ModelSource) -> Any:
     for name, parameter in model.named_parameters():
         random = nn.Parameter(_random_weight(name, parameter.shape), parameter.requires_grad)
         torch.utils.swap_tensors(parameter, random)  # in place, so that tied weights stay one
+    _lower_gains(model)
+    return model
+
+
+def _lower_gains(model: Any) -> None:
+    """Where random weights make attention too sharp, rounding errors grow with every layer, beyond the tolerance."""
+    norms_add_one = family_of(model.config).norms_add_one
     for module in model.modules():
-        # Where only this norm scales the attention, as in Gemma 4, rounding errors would grow with every layer.
+        if norms_add_one and type(module).__name__.endswith("RMSNorm"):
+            module.weight.data -= 1
+        # In Gemma 4, only this norm scales the attention.
         if getattr(module, "scaling", None) == 1 and hasattr(getattr(module, "k_norm", None), "weight"):
             module.k_norm.weight.data /= module.k_norm.weight.shape[-1] ** 0.5
-    return model
 
 
 def _first_difference(source: ModelSource) -> str | None:

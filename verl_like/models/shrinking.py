@@ -12,6 +12,8 @@ POSITIONS = 24
 HEADS = 4
 HEAD_DIM = 32
 MLP_WIDTH = 32
+# A delta layer normalises outputs near 0. With the usual 1e-6, that multiplies their rounding errors by up to 1,000.
+NORM_EPSILON = 1e-3
 # Each family has names of its own for these sizes. An entry that matches is lowered to the limit.
 LIMITS = {
     r".*vocab.*": VOCABULARY,
@@ -23,6 +25,11 @@ LIMITS = {
     r".*window(_size)?|attention_chunk_size|original_max_position_embeddings": WINDOW,
     r"(mamba_)?chunk_size": WINDOW,  # a state-space layer pads each sequence to a chunk, and keeps its square
     r"(ssm_)?state_size|mamba_d_state": HEAD_DIM,
+    r"(linear|index|indexer|swa)_head_dim": HEAD_DIM,
+    r"(linear|index|indexer|swa)_(n|num)_(attention_|key_value_)?heads": HEADS,
+    r"attention_hidden_size": 2 * HEADS * HEAD_DIM,  # Zamba attends to two hidden states, side by side
+    r"attention_head_dim": 2 * HEAD_DIM,
+    r"index_topk|indexer_budget": POSITIONS,  # the keys that sparse attention keeps
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len": POSITIONS,
 }
 # Names under which some families repeat the hidden size.
@@ -40,7 +47,11 @@ def shrunken(config: Any) -> Any:
     text.per_layer_config = None
     if getattr(text, "num_attention_heads", None):
         _narrow_attention(text)
+    if getattr(text, "linear_num_key_heads", None):
+        _narrow_delta_layers(text)
     _lower_sizes(text)
+    if hasattr(text, "rms_norm_eps"):
+        text.rms_norm_eps = NORM_EPSILON
     if odd_layers:
         text.per_layer_config = {index: _lowered_layer(sizes) for index, sizes in odd_layers.items()}
     for name in text.sub_configs:
@@ -67,6 +78,14 @@ def _narrow_attention(config: Any) -> None:
     config.num_attention_heads = HEADS
     if getattr(config, "num_key_value_heads", None):
         config.num_key_value_heads = HEADS if kv_heads == heads else HEADS // 2
+
+
+def _narrow_delta_layers(config: Any) -> None:
+    values_of_a_key = config.linear_num_value_heads // config.linear_num_key_heads
+    config.linear_num_key_heads = 2
+    config.linear_num_value_heads = 2 * values_of_a_key
+    config.linear_key_head_dim = 16
+    config.linear_value_head_dim = 8
 
 
 def _rotary_needs_head_dim(config: Any) -> bool:

@@ -32,14 +32,6 @@ def _plain_on_cpu(function: Callable[..., Any], first: Tensor, *arguments: Any, 
     return chosen(first, *arguments, **keywords)
 
 
-def _shrink(config: Any) -> None:
-    values_of_a_key = config.linear_num_value_heads // config.linear_num_key_heads
-    config.linear_num_key_heads = 2
-    config.linear_num_value_heads = 2 * values_of_a_key
-    config.linear_key_head_dim = 16
-    config.linear_value_head_dim = 8
-
-
 def _vllm_arguments(config: Any) -> dict[str, Any]:
     return {
         "enable_prefix_caching": False,  # experimental for recurrent states, which a burst would leave behind
@@ -50,17 +42,17 @@ def _vllm_arguments(config: Any) -> dict[str, Any]:
 
 QWEN3_NEXT = Family(
     ("qwen3_next",),
+    norms_add_one=True,
     layer_types=("linear_attention",),
     prepare=partial(_replace_layers, InterleavedDeltaLayer),
-    shrink=_shrink,
     vllm_arguments=_vllm_arguments,
 )
 QWEN3_5 = Family(
     ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
     sees_images=True,
     saved_as_in_memory=True,
+    norms_add_one=True,
     layer_types=("linear_attention",),
     prepare=partial(_replace_layers, DeltaLayer),
-    shrink=_shrink,
     vllm_arguments=_vllm_arguments,
 )

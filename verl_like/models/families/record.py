@@ -30,6 +30,7 @@ class Family:
     model_types: tuple[str, ...] = ()  # as in config.json: of the text model, and of any wrapper around it
     sees_images: bool = False  # models/vision.py can feed it images, if its config has an image encoder
     multiplies_logits: bool = False  # by `logits_scaling`; other families divide
+    norms_add_one: bool = False  # its RMSNorm classes scale by 1 + weight
     # Entries of `layer_types`, besides full and sliding attention, that work on packed sequences after `prepare`.
     layer_types: tuple[str, ...] = ()
     # Adapts a skeleton to packed sequences, in the trainer and in the native engine. It changes no parameter.
