@@ -163,7 +163,10 @@ def write_shrunken(original, folder, has_plain_layers):
                 setattr(config, name, value[:LAYERS])
         config.num_hidden_layers = min(layers, LAYERS)
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    # The padding token's row starts at 0, and the gradient of a zero vector overflows in Gemma 4's many norms.
+    torch.nn.init.normal_(model.get_input_embeddings().weight, std=0.02)
+    model.save_pretrained(folder)
     return folder
 
 
@@ -204,5 +207,6 @@ def test_every_causal_language_model_equals_the_plain_reference_or_is_refused(on
     if not is_wrapper(config):  # those have rows in support/families.py
         has_plain_layers = len(set(getattr(config, "layer_types", None) or ()) - {"sliding_attention"}) < 2
         has_plain_layers &= not config.per_layer_attributes
+        has_plain_layers &= not getattr(config, "num_kv_shared_layers", 0)
         assert_plain_through_fsdp(one_rank, write_shrunken(tmp_path, tmp_path / "shrunken", has_plain_layers))
     print(f"\n{family} is packed; why not with the native engine: {why_not_native(source)}")
