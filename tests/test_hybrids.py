@@ -76,7 +76,8 @@ def assert_plain(actor, folder, batch):
     assert_equal(actor.backward(batch).tokens, outputs, 2e-5)
     found = actor.gradients()[0]
     expected = {name: torch.zeros_like(found[name]) if grad is None else grad for name, grad in gradients.items()}
-    assert_equal(found, expected, 2e-5)
+    largest = max(float(gradient.abs().max()) for gradient in expected.values())  # 27 for a batch of one token
+    assert_equal(found, expected, 2e-5 * max(1, largest))
 
 
 @pytest.mark.parametrize("family", slow_except(HYBRIDS, "qwen3_next"))
