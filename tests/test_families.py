@@ -78,7 +78,7 @@ def test_two_steps_with_each_engine_and_the_export(pool, tmp_path, row, engine):
         original = plain_model(row.folder())
         for name in encoder_names(original):
             assert_equal(exported.get_submodule(name).state_dict(), original.get_submodule(name).state_dict(), 0)
-    if engine == "vllm" and row.vllm_reads_files:
+    if engine == "vllm":
         assert_vllm_reads(ranks, export)
 
 

@@ -34,7 +34,6 @@ class Row:
     features: str = ""  # what sets it apart
     in_ci: bool = False
     vllm_needs_bfloat16: bool = False
-    vllm_reads_files: bool = True  # docs/models.md says why it does not
 
 
 @torch.no_grad()
@@ -288,12 +287,10 @@ ROWS = [
         in_ci=True,
     ),
     Row("gemma4_experts", "Gemma 4 26B-A4B", gemma4_experts, VLLM, features="wrapper, two head sizes, experts"),
-    Row("mistral3", "Mistral Small 3", mistral3, features="wrapper", vllm_reads_files=False),
-    Row("ministral3", "Ministral 3", ministral3, features="wrapper, FP8 files", vllm_reads_files=False),
+    Row("mistral3", "Mistral Small 3", mistral3, features="wrapper"),
+    Row("ministral3", "Ministral 3", ministral3, features="wrapper, FP8 files"),
     Row("llama4", "Llama 4", llama4, VLLM, features="wrapper, chunked attention, experts", in_ci=True),
-    Row(
-        "gpt_oss", "gpt-oss", gpt_oss, VLLM, features="sinks, experts, MXFP4 files", in_ci=True, vllm_reads_files=False
-    ),
+    Row("gpt_oss", "gpt-oss", gpt_oss, VLLM, features="sinks, experts, MXFP4 files", in_ci=True),
     Row("deepseek_v3", "DeepSeek-V3", deepseek_v3, VLLM, features="latent attention, experts, FP8 files", in_ci=True),
     Row("moonlight", "Moonlight", moonlight, VLLM, features="latent attention, experts"),
     Row("glm4_moe", "GLM-4.5 to 4.7", glm4_moe, features="experts"),

@@ -8,6 +8,7 @@ import torch
 from support.engines import log_prob_gaps, make_requests
 from support.models import VOCABULARY
 from support.runs import column, toy_settings, train
+from support.vllm_repairs import repaired_for
 from support.workers import inside
 from verl_like.models.families import family_of, latent_width
 from verl_like.models.source import ModelSource
@@ -50,6 +51,11 @@ def assert_vllm_reads(ranks, export, dtype="float32", tolerance=1e-3):
     assert log_prob_gaps(export, requests, completions).mean() < tolerance
 
 
+def _with_the_decoders_overrides(wrapper):
+    family_of(wrapper).vllm_config(wrapper)  # it changes the decoder's config in place
+    return wrapper
+
+
 def _served_from_files(export, dtype, requests, rank):
     from vllm import LLM, SamplingParams
     from vllm.config import VllmConfig, set_current_vllm_config
@@ -67,9 +73,11 @@ def _served_from_files(export, dtype, requests, rank):
         options["language_model_only"] = True
     if family_of(config).published_fields(config.get_text_config()):  # as docs/models.md says
         options["hf_overrides"] = config_overrides(source, 64)
+    if config.get_text_config().model_type == "ministral3":  # likewise
+        options["hf_overrides"] = _with_the_decoders_overrides
     if rank.device.type == "cuda":
         options |= arguments.kernel_arguments(torch.cuda.get_device_capability()[0])
-    with set_current_vllm_config(VllmConfig()):
+    with repaired_for(config), set_current_vllm_config(VllmConfig()):
         llm = LLM(
             str(export),
             skip_tokenizer_init=True,
