@@ -29,7 +29,7 @@ from verl_like.tracking.timings import Timings
 MODES = ("sync", "colocate_async", "separate_async")
 PROMPT_TOKENS = 105
 TRAINER_SECONDS_PER_TOKEN = 13.2 / 200_000  # old log-probs and the update, on one H200
-SYNC_SECONDS = 0.5  # assumed: 8 GB of weights were never sent between GPUs
+SYNC_SECONDS = 0.5  # for 8 GB of weights; assumed, and not measured
 TRAINERS_PER_ENGINE = 0.75  # with separate pools; it about balances them
 WARM_UP_STEPS = 4
 DRAINING_STEPS = 4  # the queue empties towards the last step

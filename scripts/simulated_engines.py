@@ -167,8 +167,6 @@ class SimulatedEngines:
 class InstantScoring:
     """A response's score is whether its length is odd."""
 
-    function = None
-
     def submit(self, prompt: object, group: int, drawn: Drawn, validating: bool) -> Pending:
         outcome = Outcome(len(drawn.completion.token_ids) % 2)
         return Pending(Sample(prompt, group, drawn.completion, None, outcome, drawn.versions))

@@ -103,3 +103,12 @@ def needs_vllm():
 
     if not has_vllm("cpu"):
         (pytest.fail if os.environ.get("REQUIRE_VLLM") else pytest.skip)("vLLM's CPU build is not installed")
+
+
+@pytest.fixture
+def gpu(cluster):
+    """A new process for each test: vLLM lets only one engine of a process sleep."""
+    from verl_like.controller import ResourcePool
+
+    with ResourcePool("cuda", 1, 1) as ranks:
+        yield ranks

@@ -21,7 +21,7 @@ from verl_like.models.wrappers import is_wrapper
 from verl_like.rollout.native.admission import why_not_native
 
 EXPERTS = {"num_experts_per_tok": 2, "sliding_window": 4}
-# Families that were once accepted and wrong, each with the habit that made it so.
+# Families with a habit that packing can get wrong.
 HABITS = {
     "hyperclovax": {"logits_scaling": 0.25},
     "phimoe": EXPERTS | {"num_local_experts": 4},

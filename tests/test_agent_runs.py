@@ -16,12 +16,13 @@ def compute_score(solution_str, extra_info):
     seen = {"reply": "The reward for" in solution_str, "own_reply": "The reward for" in extra_info["model_text"]}
     return {"score": len(extra_info["tool_rewards"]) + len(extra_info["model_text"]) / 100} | seen
 """
+GSM8K_TOOL = "verl.tools.gsm8k_tool.Gsm8kTool"
 
 
-def with_tool(folder, changes=None, tool="verl.tools.gsm8k_tool.Gsm8kTool"):
+def with_tool(folder, changes=None):
     settings = {
         "A.model.path": str(tiny_caller()),
-        "A.rollout.multi_turn": {"tool_config_path": tool_file(folder, tool), "max_assistant_turns": 3},
+        "A.rollout.multi_turn": {"tool_config_path": tool_file(folder, GSM8K_TOOL), "max_assistant_turns": 3},
         "data": {"train_files": write_rows(folder / "rows.jsonl", gsm8k_rows(toy_rows(8)))},
         "data.max_prompt_length": 400,
         "data.max_response_length": 90,

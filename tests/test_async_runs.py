@@ -13,14 +13,13 @@ from support.features import REWARD as LENGTH_REWARD
 from support.features import settings_for
 from support.marks import slow_except
 from support.models import tiny_caller, tiny_judge
-from support.runs import column, toy_settings, train
+from support.runs import SEPARATE, column, resumed_from, toy_settings, train
 from verl_like.models.plain import plain_model, plain_outputs
 from verl_like.sampling.batches import batch_of
 from verl_like.trainer.ppo import PpoTrainer
 from verl_like.trainer.ppo_job import PpoJob
 
 COLOCATED = {"trainer.v1.trainer_mode": "colocate_async"}
-SEPARATE = {"trainer.v1.trainer_mode": "separate_async", "A.rollout.nnodes": 1, "A.rollout.n_gpus_per_node": 1}
 MODES = {"colocated": COLOCATED, "separate": SEPARATE}
 OFF_POLICY = "training/off_policy"
 # Long and uneven responses, so that pauses cut them.
@@ -94,8 +93,8 @@ def test_each_token_has_the_log_prob_of_its_own_version(pool, tmp_path, mode, en
     assert set(Counter(sample.group for sample in samples).values()) == {2}
     assert len({sample.group for sample in samples}) == 8
     assert max(column(steps, f"{OFF_POLICY}/carried_token_share")) > 0
-    assert column(steps, "training/rollout_alarm").count(1) == 0
-    assert all(0 < size <= 1 for size in column(steps, "rollout_corr/rollout_is_eff_sample_size"))
+    assert set(column(steps, "training/rollout_alarm")) == {0}
+    assert 0 < min(column(steps, "rollout_corr/rollout_is_eff_sample_size")) < 1
     if mode == "colocated":
         assert max(len(sample.versions) for sample in samples) > 1
 
@@ -120,7 +119,7 @@ def test_a_resumed_run_trains_what_the_checkpoint_holds(pool, tmp_path, features
     changes = settings_for(features, tmp_path) | COLOCATED | UNEVEN | {"trainer.save_freq": 1}
     settings = toy_settings(tmp_path, changes, LENGTH_REWARD)
     _, first = train_and_keep_samples(pool(1), settings)
-    resuming = {"trainer.resume_mode": "resume_path", "trainer.resume_from_path": str(tmp_path / "run/global_step_1")}
+    resuming = resumed_from(tmp_path / "run/global_step_1")
     resuming["trainer.default_local_dir"] = str(tmp_path / "resumed")
     _, resumed = train_and_keep_samples(pool(1), settings | resuming)
     assert list(resumed) == [2, 3, 4]

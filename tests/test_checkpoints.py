@@ -10,13 +10,14 @@ import pytest
 from support.batches import assert_equal
 from support.marks import slow_except
 from support.models import tiny
-from support.runs import column, saved_tensors, toy_settings, train
+from support.runs import column, resumed_from, saved_tensors, toy_settings, train
 from support.workers import inside
 from verl_like.checkpoints import run_folder
 from verl_like.checkpoints.run_folder import RunFolder
 from verl_like.errors import InputError, RunError
 from verl_like.models.plain import plain_model
 from verl_like.sharded import disk_progress
+from verl_like.workers.device import DeviceWorker
 
 PPO = {
     "algorithm": {"adv_estimator": "gae", "use_kl_in_reward": True, "kl_ctrl": {"type": "adaptive", "horizon": 20}},
@@ -25,10 +26,6 @@ PPO = {
     "trainer": {"total_training_steps": None, "total_epochs": 2, "save_freq": 1},
 }
 SAVING = {"trainer.save_freq": 1}
-
-
-def resumed_from(checkpoint):
-    return {"trainer.resume_mode": "resume_path", "trainer.resume_from_path": str(checkpoint)}
 
 
 def names(folder):
@@ -182,20 +179,20 @@ def test_a_folder_that_a_rank_cannot_see_is_refused(pool, tmp_path, monkeypatch)
     monkeypatch.setattr("verl_like.checkpoints.saving.VISIBLE_WITHIN_SECONDS", 0)
     ranks = pool(2)
 
-    def set_blind(blind):
-        def change(rank):
-            from verl_like.workers.device import DeviceWorker
+    def blind_the_second(rank):
+        rank.can_see = DeviceWorker.can_see
+        if rank.index == 1:
+            DeviceWorker.can_see = lambda self, path: False
 
-            DeviceWorker.can_see = lambda self, path: path.exists() and not (blind and self.rank.index == 1)
+    def restore(rank):
+        DeviceWorker.can_see = rank.can_see
 
-        inside(ranks, change)
-
-    set_blind(True)
+    inside(ranks, blind_the_second)
     try:
         with pytest.raises(InputError, match=r"1 of 2 ranks see .*; rank 1 does not"):
             train(ranks, toy_settings(tmp_path, SAVING))
     finally:
-        set_blind(False)
+        inside(ranks, restore)
 
 
 def test_format_1_resumes(pool, tmp_path, whole_run):

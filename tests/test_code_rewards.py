@@ -7,7 +7,8 @@ import json
 import pytest
 
 from support.agents import tool_file
-from support.rewards import PATIENCE, Answer, Fusion, fenced, scored, serving, tiny_coder, tiny_saying
+from support.models import tiny_coder, tiny_saying
+from support.rewards import PATIENCE, Answer, Fusion, fenced, scored, serving
 from support.runs import ROOT, column, read_rows, toy_rows, toy_settings, train, write_rows
 from verl_like.agents.tools import load_tools
 from verl_like.config.agents import MultiTurnConfig

@@ -1,13 +1,12 @@
 """Episodes against a scripted engine: tokens, bad calls, slow tools and simulated users."""
 
-import time
-
 import numpy as np
 import pytest
 
 from support.agents import call, gsm8k_rows
 from support.episodes import Stage, encoded, text_of
 from support.runs import ROOT, toy_rows
+from support.waiting import wait_until
 from verl_like.agents.calculator import calculator
 from verl_like.agents.guard import BadCall
 from verl_like.errors import InputError, RunError
@@ -41,9 +40,7 @@ def test_a_bad_call_comes_back_as_a_masked_error_and_ends_nothing(tmp_path):
         assert reply in text_of(episode, False)
         assert text_of(episode).endswith("done</s>")
     assert [episode.calls[0].result for episode in episodes] == ["mistake"] * 3 + ["error", "timeout"]
-    deadline = time.monotonic() + 20
-    while stage.agents.toolbox.tools["probe"].live:  # also the one that was cancelled is released
-        assert time.monotonic() < deadline
+    wait_until(lambda: not stage.agents.toolbox.tools["probe"].live)  # also the one that was cancelled is released
 
 
 def test_the_budget_ends_only_its_own_episode(tmp_path):

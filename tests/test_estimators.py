@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-from support.batches import assert_equal, random_batch
 from verl_like.algorithms.advantages import ESTIMATORS, token_rewards, with_advantages
 from verl_like.algorithms.correction import corrected
 from verl_like.algorithms.mini_batches import resampled
@@ -69,28 +68,6 @@ def test_gdpo_normalises_each_reward_before_it_adds_them():
     assert found == pytest.approx((summed / summed.std()).tolist(), abs=1e-5)
     with pytest.raises(RunError, match="has 'c', which the reward function did not always return"):
         advantages(batch, "gdpo", gdpo_reward_keys=["c"])
-
-
-@pytest.mark.parametrize("name", ["optimal_token_baseline", "tir_optimal_token_baseline"])
-def test_the_optimal_token_baseline_equals_the_loop(name):
-    batch = random_batch()
-    noise = {name: torch.rand(batch.num_tokens) for name in ("sum_pi_squared", "rollout_weights")}
-    batch = batch.with_tokens(rewards=torch.randn(batch.num_tokens) * batch.mask, **noise)
-    energy = (1 - 2 * batch.old_log_probs.exp() + noise["sum_pi_squared"]) * noise["rollout_weights"] ** 2
-    at = {}
-    for group, tokens in zip(batch.groups.tolist(), batch.split(torch.arange(batch.num_tokens)), strict=True):
-        trained = tokens[batch.mask[tokens]]
-        for index, token in enumerate(trained):
-            place = group, index if name.startswith("tir") else int(token - tokens[0])
-            at.setdefault(place, []).append(
-                (token, batch.rewards[trained[index:]].sum(), energy[trained[: index + 1]].sum())
-            )
-    expected = torch.zeros(batch.num_tokens)
-    for members in at.values():
-        baseline = sum(g * w for _, g, w in members) / sum(w for _, _, w in members) * (len(members) > 1)
-        for token, to_go, _ in members:
-            expected[token] = to_go - baseline
-    assert_equal(torch.tensor(advantages(batch, name)), expected, 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from support.batches import assert_equal, plain_update, random_batch, relative_error, whole
+from support.batches import assert_equal, assert_plain, plain_update, random_batch, relative_error, whole
 from support.experts import largest_gradient_error
 from support.families import ROWS
 from support.marks import slow_except
@@ -36,13 +36,6 @@ OTHER_EXPERTS = {
     "gpt_oss": ("GptOssExperts", {"num_local_experts": 5, "intermediate_size": 12}),
     "nemotron_h": ("NemotronHExperts", {"n_routed_experts": 5, "moe_intermediate_size": 12}),
 }
-
-
-def assert_plain(actor, folder, mini_batch):
-    outputs, _, gradients = plain_update(folder, mini_batch)
-    assert_equal(actor.backward(mini_batch).tokens, outputs)
-    for rank in actor.gradients():
-        assert_equal(rank, gradients)
 
 
 @pytest.mark.parametrize("size", [(1, 5, 2, 10, 7), (50, 6, 3, 16, 8), (9, 3, 1, 8, 8)])
@@ -208,7 +201,7 @@ def test_a_run_resumes_on_another_layout_and_exports(pool, tmp_path, messages, r
             steps |= train(devices, run_settings(tmp_path / "resumed", 2, step))
     assert f"Actor: sharded over {ranks}, expert parallelism 2" in messages.text
     assert list(steps) == [1, 2, 3]
-    assert min(column(steps, "actor/experts/max_load")) >= 1
+    assert min(column(steps, "actor/experts/max_load")) > 1
     assert_same_runs(steps, train(one, run_settings(tmp_path / "whole", 1, 3)))
 
     resumed, whole_run = (tmp_path / name / "run/global_step_3/actor" for name in ("resumed", "whole"))

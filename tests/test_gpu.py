@@ -25,20 +25,12 @@ from support.quantized import assert_each_sync_equals_a_fresh_load
 from support.runs import column, fine_tune, toy_rows, toy_settings, train, write_rows
 from support.vision import pictured_rows, tiny_vlm
 from support.workers import inside, start_actor, start_rollout
-from verl_like.controller import ResourcePool
 from verl_like.models import attention, llama
 from verl_like.planning.plan import Limits
 from verl_like.rollout.engine import Sampling
 
 pytestmark = pytest.mark.gpu
 ENGINE = {"dtype": "bfloat16", "graphs": True, "max_requests": 16, "cache_bytes": 2**29}
-
-
-@pytest.fixture
-def gpu(cluster):
-    """A new process for each test: vLLM lets only one engine of a process sleep."""
-    with ResourcePool("cuda", 1, 1) as ranks:
-        yield ranks
 
 
 @pytest.mark.parametrize("window", [None, 7])

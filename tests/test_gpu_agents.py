@@ -22,7 +22,6 @@ def test_an_agent_trains_while_the_engine_takes_turns_with_the_trainer(tmp_path)
     }
     with ResourcePool("cuda", 1, 1) as gpu:
         steps, samples = train_and_keep_samples(gpu, with_agent(tmp_path, changes))
-    print("seconds to generate 128 episodes of 4 calls:", column(steps, "timing_s/gen"))
     sampled = read_rows(tmp_path / "sampled.jsonl")
     assert all(ids in sampled for ids in trained_ids(samples[3]))
     assert column(steps, "tools/agent/errors") == [0, 0, 0]

@@ -3,21 +3,18 @@
 import pytest
 import torch
 
-from support.batches import plain_update, random_batch, whole
-from support.batches import relative_error as error_of_all
+from support.batches import error_of, plain_update, random_batch, relative_error, whole
 from support.delta_kernels import (
     GROUPS,
     check_convolution,
     check_step,
     in_float32,
     random_inputs,
-    relative_error,
     segments_of,
 )
-from support.engines import generate, log_prob_gaps, make_requests
-from support.hybrids import PUBLISHED_WIDTHS, assert_vllm_follows_training, native_engine, tiny_qwen
+from support.engines import generate, log_prob_gaps, make_requests, native_engine_of
+from support.hybrids import PUBLISHED_WIDTHS, assert_vllm_follows_training, tiny_qwen
 from support.workers import start_actor
-from verl_like.controller import ResourcePool
 from verl_like.models.delta_layer import DeltaHeads
 from verl_like.models.plain import plain_model
 from verl_like.models.recurrence import Recurrence
@@ -26,12 +23,6 @@ from verl_like.rollout.engine import Sampling
 
 pytestmark = pytest.mark.gpu
 HEADS = DeltaHeads(2, 128, 4, 128)  # as in the tiny models below, so that the kernels compile once
-
-
-@pytest.fixture
-def gpu(cluster):
-    with ResourcePool("cuda", 1, 1) as ranks:
-        yield ranks
 
 
 def test_the_convolution_and_its_gradients_equal_plain_torch():
@@ -62,9 +53,9 @@ def test_the_packed_delta_rule_and_its_gradients_equal_plain_torch(reach):
         upstream[in_prompts] = 0
     found = outputs_and_gradients(recurrence, inputs, upstream)
     expected = outputs_and_gradients(recurrence, in_float32(inputs), upstream)
-    errors = {name: relative_error(found[name], expected[name]) for name in expected}
+    errors = {name: error_of(found[name], expected[name]) for name in expected}
     for name in ("mixed", "log_decay", "strength"):
-        errors[f"{name} of prompts"] = relative_error(found[name][in_prompts], expected[name][in_prompts])
+        errors[f"{name} of prompts"] = error_of(found[name][in_prompts], expected[name][in_prompts])
     print({name: round(error, 4) for name, error in errors.items()})
     assert max(errors.values()) < 0.03
 
@@ -82,7 +73,7 @@ def test_bfloat16_gradients_are_close_to_the_plain_ones(gpu):
     actor = start_actor(gpu, folder, dtype="bfloat16", recomputed_layers=1, training=Limits(512))
     gap = float((actor.backward(batch).tokens["log_probs"] - outputs["log_probs"]).abs().mean())
     used = {name: gradient for name, gradient in gradients.items() if gradient is not None}
-    error = error_of_all(actor.gradients()[0], used)
+    error = relative_error(actor.gradients()[0], used)
     print(f"log-probs within {gap:.4f}, gradients within {error:.4f}")
     assert gap < 0.03
     assert error < 0.08
@@ -91,7 +82,7 @@ def test_bfloat16_gradients_are_close_to_the_plain_ones(gpu):
 @pytest.mark.parametrize(("family", "graphs"), [("qwen3_5", True), ("qwen3_next", False)])
 def test_the_native_engine_follows_new_weights_through_sleep(family, graphs):
     plan = {"dtype": "bfloat16", "graphs": graphs, "max_requests": 5, "max_length": 256, "prefill_tokens": 128}
-    engine = native_engine(tiny_qwen(family, **PUBLISHED_WIDTHS), "cuda", **plan)
+    engine = native_engine_of(tiny_qwen(family, **PUBLISHED_WIDTHS), "cuda", **plan)
     requests = make_requests([130, 1, 70], 3, 40, Sampling(ignore_eos=True))
     for seed in (1, 2):
         folder = tiny_qwen(family, seed, **PUBLISHED_WIDTHS)

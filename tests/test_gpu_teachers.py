@@ -1,6 +1,5 @@
 """Distillation on a GPU: the head's readout beside its Triton kernels, compiled and not, and whole runs."""
 
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -73,12 +72,10 @@ def test_the_kl_in_chunks_equals_that_of_all_logits_and_takes_little_memory(mode
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    start = time.perf_counter()
     large.chunked()
     torch.cuda.synchronize()
-    microseconds = (time.perf_counter() - start) / rows * 1e6
     peak = (torch.cuda.max_memory_allocated() - before) / GIB
-    print(f"{mode}, compiled={compiled}: {microseconds:.1f} us per token, {peak:.2f} GiB, errors {errors}")
+    print(f"{mode}, compiled={compiled}: {peak:.2f} GiB, errors {errors}")
     assert peak < rows * LOGITS * 2 / GIB  # the student's logits alone, in bfloat16
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from support.batches import FULL_LOSS, actor_config, assert_equal, plain_update, random_batch, whole
+from support.batches import actor_config, assert_equal, assert_plain, plain_update, random_batch, whole
 from support.marks import slow_except
 from support.models import FAMILIES, VOCABULARY, source, tiny
 from support.workers import AnyGroup, inside, start_actor
@@ -31,15 +31,6 @@ MORE_LAYOUTS = {
     "offloaded": (2, {"compute_from_host": True, "offload_activations": True, "recomputed_layers": 2}),
     "three ranks": (3, {"training": Limits(16)}),
 }
-
-
-def assert_plain(actor, folder, mini_batch, config=FULL_LOSS, temperature=1.0):
-    outputs, metrics, gradients = plain_update(folder, mini_batch, config, temperature)
-    found = actor.backward(mini_batch)
-    assert_equal(found.tokens, outputs)
-    assert_equal({name: found.sums[name] for name in metrics}, metrics)
-    for rank in actor.gradients():
-        assert_equal(rank, gradients)
 
 
 @pytest.mark.parametrize("layout", slow_except(LAYOUTS, "one rank", "Ulysses"))

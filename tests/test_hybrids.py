@@ -8,14 +8,22 @@ from safetensors.torch import load_file
 
 from support.batches import FULL_LOSS, assert_equal, plain_update, random_batch, whole
 from support.delta_kernels import GROUPS, random_inputs, segments_of
-from support.engines import assert_log_probs_are_right, generate, make_requests, paused_after, resumed, tokens_of
+from support.engines import (
+    assert_log_probs_are_right,
+    generate,
+    make_requests,
+    native_engine_of,
+    paused_after,
+    resumed,
+    tokens_of,
+)
 from support.family_runs import assert_vllm_reads, pool_for
-from support.hybrids import HYBRIDS, assert_vllm_follows_training, native_engine, tiny_qwen
+from support.hybrids import HYBRIDS, assert_vllm_follows_training, tiny_qwen
 from support.marks import slow_except
 from support.models import VOCABULARY
 from support.runs import column, toy_settings, train, write_rows
 from support.vision import loaded_prompts, mini_batch, pictured_rows
-from support.workers import AnyGroup, OpenActor, inside, start_actor
+from support.workers import inside, start_actor
 from verl_like.algorithms.losses import actor_loss
 from verl_like.models.admission import admit
 from verl_like.models.delta_layer import DeltaHeads
@@ -23,7 +31,7 @@ from verl_like.models.lora import Lora
 from verl_like.models.plain import plain_model, plain_outputs
 from verl_like.models.recurrence import Recurrence
 from verl_like.models.source import ModelSource
-from verl_like.planning.plan import Limits, ModelPlan
+from verl_like.planning.plan import Limits
 from verl_like.rollout.engine import Sampling
 from verl_like.rollout.native.admission import why_not_native
 
@@ -106,9 +114,7 @@ def test_adapters_on_the_delta_layers_get_pefts_gradients(pool, tmp_path, family
     batch = whole(random_batch())
     outputs = plain_outputs(model, batch, VOCABULARY)
     actor_loss(outputs, batch.tokens, FULL_LOSS)[0].backward()
-    source = ModelSource(str(folder), lora=Lora(path=tmp_path))
-    plan = ModelPlan(shard_size=2, sequence_parallel=2, training=Limits(24))
-    actor = AnyGroup(pool(2), "actor", OpenActor, source, plan, FULL_LOSS, VOCABULARY, 1.0)
+    actor = start_actor(pool(2), folder, lora=Lora(path=tmp_path), sequence_parallel=2, training=Limits(24))
     assert_equal(actor.backward(batch).tokens, outputs, 2e-5)
     assert_equal(actor.gradients()[0], {name: p.grad for name, p in model.named_parameters() if p.requires_grad})
 
@@ -185,13 +191,13 @@ def test_states_follow_their_requests_through_any_schedule(seed):
     folder = tiny_qwen(HYBRIDS[2 * seed % 3], **UNEVEN_HEADS)
     requests = make_requests([1, 2, *draw.integers(3, 70, 2), 1], 3, 20, SAMPLING, seed)
     plan = {"max_requests": int(draw.integers(2, 8)), "cache_tokens": 1, "prefill_tokens": 40, "max_length": 90}
-    engine = native_engine(folder, round_steps=int(draw.integers(1, 9)), **plan)
+    engine = native_engine_of(folder, round_steps=int(draw.integers(1, 9)), **plan)
     assert_log_probs_are_right(folder, requests, generate(engine, requests))
 
 
 def test_a_preempted_response_gets_its_states_again():
     folder = tiny_qwen()
-    engine = native_engine(folder, max_length=64, cache_tokens=140)
+    engine = native_engine_of(folder, max_length=64, cache_tokens=140)
     requests = make_requests((3, 5), 2, 50, SAMPLING)
     ended = generate(engine, requests)
     assert engine.scheduler.preemptions > 0
@@ -201,7 +207,7 @@ def test_a_preempted_response_gets_its_states_again():
 @pytest.mark.parametrize("rows", [3, 16])
 def test_paused_responses_go_on_after_a_sleep_under_new_weights(rows):
     old, new = tiny_qwen(), tiny_qwen(seed=1)
-    engine = native_engine(old, max_requests=rows, prefill_tokens=30, max_length=64)
+    engine = native_engine_of(old, max_requests=rows, prefill_tokens=30, max_length=64)
     requests = make_requests((1, 2, 19), 4, 8, SAMPLING)
     rest = resumed(requests, paused_after(2 if rows == 16 else 1, engine, requests))
     engine.sleep()

@@ -9,12 +9,11 @@ import pytest
 import yaml
 
 from support.runs import arguments_of, read_rows, toy_settings
+from support.settings import load
 from verl_like.api.methods import REINFORCEMENT, SUPERVISED
 from verl_like.commands import main_ppo, main_sft
-from verl_like.commands.cli import parse_settings
 from verl_like.commands.command_line import CommandLine
 from verl_like.commands.sweep import is_sweep, plan_sweep
-from verl_like.config import load_config
 from verl_like.errors import InputError
 from verl_like.user_code import load_object
 
@@ -33,10 +32,6 @@ def compute_score(solution_str, fails):
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def load(*arguments):
-    return load_config(parse_settings([MODEL, *arguments]))
 
 
 def swept(*arguments, method=REINFORCEMENT):

@@ -10,7 +10,7 @@ import pytest
 
 from support.judges import check_the_judges_replies, judge_settings
 from support.models import tiny
-from support.runs import train
+from support.runs import SEPARATE, train
 from support.sglang import sglang_python
 from verl_like.config.load import load_part
 from verl_like.config.reward_notes import notes_on_keys
@@ -23,7 +23,6 @@ from verl_like.sampling.judge_routes import JudgeRoutes
 
 ASKS = "async def compute_score(judge): return len(await judge.ask('Well?'))"
 OWN_POOL = {"reward.reward_model.enable_resource_pool": True, "reward.reward_model.nnodes": 1}
-SEPARATE = {"trainer.v1.trainer_mode": "separate_async", "A.rollout.nnodes": 1, "A.rollout.n_gpus_per_node": 1}
 VLLM = {"name": "vllm", "tensor_model_parallel_size": 2}
 
 

@@ -12,7 +12,7 @@ from support.batches import FULL_LOSS, assert_equal, random_batch, whole
 from support.engines import generate, log_prob_gaps, make_requests
 from support.models import VOCABULARY, tiny
 from support.runs import column, saved_tensors, toy_settings, train
-from support.workers import AnyGroup, OpenActor, inside, start_rollout
+from support.workers import AnyGroup, OpenActor, inside, start_actor, start_rollout
 from verl_like.algorithms.losses import actor_loss
 from verl_like.commands import model_merger
 from verl_like.errors import InputError
@@ -38,10 +38,7 @@ def stored_adapter(family, folder):
 
 
 def adapted_actor(ranks, family, adapter, **plan):
-    source = ModelSource(str(tiny(family)), lora=Lora(path=adapter))
-    return AnyGroup(
-        ranks, "actor", OpenActor, source, ModelPlan(shard_size=ranks.size, **plan), FULL_LOSS, VOCABULARY, 1.0
-    )
+    return start_actor(ranks, tiny(family), lora=Lora(path=adapter), **plan)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,8 @@ import pytest
 
 from support.models import tiny
 from support.runs import toy_settings, train
+from support.settings import load
 from verl_like.algorithms.schedule import learning_rate
-from verl_like.commands.cli import parse_settings
-from verl_like.config import load_config
 from verl_like.config.sft import load_sft_config
 from verl_like.errors import InputError
 
@@ -16,10 +15,6 @@ A = "actor_rollout_ref"
 M = f"{A}.actor.megatron"
 T = f"{M}.override_transformer_config"
 OPTIM = f"{A}.actor.optim"
-
-
-def load(*arguments):
-    return load_config(parse_settings([f"{A}.model.path=model", *arguments]))
 
 
 @pytest.mark.parametrize(

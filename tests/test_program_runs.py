@@ -73,7 +73,7 @@ def test_an_agent_that_rewrites_its_history_trains_alike_on_one_and_two_ranks(po
 def test_an_episodes_sequences_need_not_share_their_first_token(pool, tmp_path, family):
     """As with Phi-3's template, whose first token is the role's."""
     template = TEMPLATE.replace("{{ bos_token }}", "").replace("<|{{ m.role }}|>", "{{ m.role }}:")
-    model = tiny() if family == "llama" else tiny_qwen(family)
+    model = tiny(family) if family == "llama" else tiny_qwen(family)
     norms = []
     for ranks in (1, 2):
         changes = {

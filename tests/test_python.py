@@ -52,8 +52,8 @@ TOY = {
 on_shared_workers = pytest.mark.usefixtures("shared_workers")
 
 
-def small_letters(out_of=8):
-    return lambda solution_str: sum(letter.islower() and letter.isascii() for letter in solution_str) / out_of
+def small_letters():
+    return lambda solution_str: sum(letter.islower() and letter.isascii() for letter in solution_str) / 8
 
 
 def toy_run(**changes):
@@ -79,12 +79,16 @@ def test_a_call_gives_the_weights_of_the_command_also_inside_an_event_loop_of_an
         return small_letters()(solution_str) + 0 * len(secret)
 
     async def cell():
-        return toy_run(train_data=datasets.Dataset.from_list(toy_rows(8)), val_data=toy_rows(3), reward=reward)
+        torch.set_num_threads(2)  # a run lowers it
+        try:
+            result = toy_run(train_data=datasets.Dataset.from_list(toy_rows(8)), val_data=toy_rows(3), reward=reward)
+            assert torch.get_num_threads() == 2
+        finally:
+            torch.set_num_threads(1)
+        return result
 
-    threads = torch.get_num_threads()
     with ThreadPoolExecutor(1) as thread:
         result = thread.submit(asyncio.run, cell()).result()
-    assert torch.get_num_threads() == threads
     assert (result.step, result.stopped, list(result.metrics)) == (2, False, [0, 1, 2])
     assert list(result.curve("val-core/toy/acc/mean@1")) == [0, 2]
     assert result.curve("critic/score/mean") == pytest.approx({n: printed[n]["critic/score/mean"] for n in (1, 2)})

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from support.agents import call, tool_file
-from support.batches import FULL_LOSS, assert_equal, plain_update, whole
+from support.batches import assert_plain, whole
 from support.episodes import Stage, completion_saying
 from support.marks import slow_except
 from support.runs import column, toy_settings, train, write_rows
@@ -95,10 +95,7 @@ def test_the_gradient_is_that_of_stock_transformers(pool, tmp_path, family, rank
 
     model = tiny_vlm(family)
     actor = start_actor(pool(2), model, sequence_parallel=2) if ranks == "Ulysses" else start_actor(pool(1), model)
-    outputs, _, gradients = plain_update(model, batch, FULL_LOSS)
-    assert_equal(actor.backward(batch).tokens, outputs)
-    found = actor.gradients()[0]
-    assert_equal({name: found[name] for name in gradients if gradients[name] is not None}, gradients, 2e-5)
+    assert_plain(actor, model, batch, tolerance=2e-5)
 
 
 def test_a_group_shares_no_added_image_in_its_prompt(tmp_path):

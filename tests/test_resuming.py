@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from support.models import tiny
-from support.runs import read_rows, saved_tensors, toy_rows, toy_settings, train, write_rows
+from support.runs import read_rows, resumed_from, saved_tensors, toy_rows, toy_settings, train, write_rows
 from verl_like.checkpoints import health
 from verl_like.checkpoints.progress import Progress
 from verl_like.checkpoints.saving import Checkpoints
@@ -33,10 +33,6 @@ DRY = LONGER | {"trainer.dry_run": True}
 
 def steps_in(folder):
     return sorted(int(path.name.removeprefix("global_step_")) for path in folder.glob("global_step_*"))
-
-
-def resumed_from(checkpoint):
-    return {"trainer.resume_mode": "resume_path", "trainer.resume_from_path": str(checkpoint)}
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,7 @@ import sys
 import pytest
 from test_recipes import A, commands, folder, smaller  # noqa: F401
 
-from support.models import tiny
-from support.rewards import tiny_saying
+from support.models import tiny, tiny_saying
 from support.runs import ROOT, column, train, write_rows
 from verl_like.commands.cli import parse_settings
 

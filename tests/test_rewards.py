@@ -1,7 +1,6 @@
 """Reward functions in their processes, and what becomes of failures."""
 
 import contextlib
-import json
 import os
 import subprocess
 import sys
@@ -10,6 +9,7 @@ import psutil
 import pytest
 
 from support.rewards import outcomes_of, scored
+from support.runs import write_rows
 from verl_like.config.load import load_part
 from verl_like.errors import Abandoned, InputError, RunError
 from verl_like.rewards.outcome import Attempt
@@ -158,7 +158,7 @@ def compute_score(solution_str):
 """
     (tmp_path / "reward.py").write_text(code)
     rows = [{"output": "abc", "gts": 0, "score": 3}, {"output": "abcd", "gts": 0, "score": 1}]
-    (tmp_path / "1.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    write_rows(tmp_path / "1.jsonl", rows)
     command = [sys.executable, "-m", "trainer.rescore", "1.jsonl", "custom_reward_function.path=reward.py"]
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONBREAKPOINT"}
     done = subprocess.run(

@@ -3,13 +3,13 @@
 import contextlib
 import os
 import socket
-import time
 import uuid
 
 import psutil
 import pytest
 
 from support.rewards import PATIENCE, fenced
+from support.waiting import wait_until
 from verl_like.agents.python_tool import PythonTool
 from verl_like.config.load import load_part
 from verl_like.config.reward import RewardConfig
@@ -92,13 +92,6 @@ def new_name():
 
 def processes_named(name):
     return [process for process in psutil.process_iter(["name"]) if process.info["name"] == name]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @pytest.mark.parametrize(

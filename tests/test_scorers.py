@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from support.models import EOS, TEMPLATE, tiny, write_tokenizer
+from support.models import EOS, TEMPLATE, tiny, tiny_judge, write_tokenizer
 from support.runs import column, read_rows, toy_rows, toy_settings, train, write_rows
 from verl_like.commands import rescore
 from verl_like.config.load import load_part
@@ -137,12 +137,8 @@ def test_a_reward_model_scores_the_chat_in_its_own_template_and_validation_keeps
         train(None, toy_settings(tmp_path, {"reward.reward_model": {"enable": True, "model_path": str(tiny())}}))
 
 
-def test_special_tokens_that_a_response_spells_out_reach_the_reward_model_as_text(tmp_path):
-    transformers.AutoModelForSequenceClassification.from_pretrained(tiny("llama"), num_labels=1).save_pretrained(
-        tmp_path
-    )
-    write_tokenizer(tmp_path)
-    settings = {"reward.reward_model": {"enable": True, "model_path": str(tmp_path)}, "trainer.check_models": False}
+def test_special_tokens_that_a_response_spells_out_reach_the_reward_model_as_text():
+    settings = {"reward.reward_model": {"enable": True, "model_path": str(tiny_judge())}, "trainer.check_models": False}
     judge = RewardModel(load_part(settings), Tokenizer(tiny()))
     read = []
 

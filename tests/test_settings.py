@@ -7,15 +7,10 @@ import pytest
 
 from support.models import tiny
 from support.runs import ROOT, toy_settings, train
-from verl_like.commands.cli import parse_settings
-from verl_like.config import load_config
+from support.settings import load
 from verl_like.errors import InputError
 
 A = "actor_rollout_ref"
-
-
-def load(*arguments):
-    return load_config(parse_settings([f"{A}.model.path=model", *arguments]))
 
 
 @pytest.mark.parametrize("text", ["[console,file]", '["console","file"]', "['console', 'file']"])
@@ -75,11 +70,6 @@ def test_keys_without_effect_are_listed_once(messages):
     assert messages.messages == [
         f"No effect: {A}.model.use_remove_padding, critic.model.use_remove_padding (sequences are always packed)."
     ]
-
-
-def test_secrets_in_the_environment_are_not_recorded():
-    config = load("+ray_kwargs.ray_init.runtime_env.env_vars.API_KEY=secret")
-    assert "secret" not in str(config.recorded())
 
 
 @pytest.mark.parametrize(

@@ -252,4 +252,4 @@ def test_a_script_may_keep_torchrun_and_prints_no_misleading_warning(tmp_path):
     with Command(tmp_path, [*launcher, "-m", "trainer.main_sft", *arguments]) as command:
         assert command.status() == 0, command.output
     assert ("1 node(s) x 2 CPU" in command.output, list(parse_steps(command.output))) == (True, [1, 2])
-    assert not {"warning:", "initialized"} & set(command.output.partition("Data:")[2].lower().split())
+    assert not {"warning:", "initialized"} & set(command.output.split("Data:", 1)[1].lower().split())

@@ -7,13 +7,13 @@ import shutil
 import socket
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
 
 from support.nodes import free_port, fresh_account, ray_on_one_machine
 from support.runs import ROOT, Command, arguments_of, parse_steps, toy_settings
+from support.waiting import wait_until
 from verl_like.checkpoints.run_folder import RunFolder
 
 pytestmark = [
@@ -48,13 +48,6 @@ NodeName=second NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2 Re
 PartitionName=normal Nodes=ALL Default=YES PriorityTier=1 GraceTime=3600
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
-
-
-def wait_until(condition, explanation, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, explanation()
-        time.sleep(0.5)
 
 
 @pytest.fixture

@@ -20,8 +20,10 @@ from verl_like.config.load import load_part
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.errors import InputError, RunError
 
+CALLS_EACH = 3
 
-def most_at_once(all_limits, calls_each=6):
+
+def most_at_once(all_limits):
     """Each of the limits is used from a thread and a loop of its own, as beside an engine."""
     changes = []
     results = []
@@ -32,14 +34,14 @@ def most_at_once(all_limits, calls_each=6):
         changes.append(-1)
 
     async def engine(limits):
-        results.extend(await asyncio.gather(*(limits.run(work) for _ in range(calls_each))))
+        results.extend(await asyncio.gather(*(limits.run(work) for _ in range(CALLS_EACH))))
 
     threads = [threading.Thread(target=asyncio.run, args=[engine(limits)], daemon=True) for limits in all_limits]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join(60)
-    assert [result.call.result for result in results] == ["ok"] * calls_each * len(all_limits)
+    assert [result.call.result for result in results] == ["ok"] * CALLS_EACH * len(all_limits)
     return max(itertools.accumulate(changes))
 
 
@@ -51,7 +53,7 @@ async def nothing():
 def test_the_engines_together_reach_the_cap_and_never_pass_it(cap, engines):
     store = HashStore()
     all_limits = [CallLimits("search", {"max_concurrency": cap}, MultiTurnConfig(), store) for _ in range(engines)]
-    assert most_at_once(all_limits, calls_each=3) == cap
+    assert most_at_once(all_limits) == cap
 
 
 def test_the_methods_of_a_simulated_user_share_one_cap(tmp_path):
@@ -59,7 +61,7 @@ def test_the_methods_of_a_simulated_user_share_one_cap(tmp_path):
     (tmp_path / "users.yaml").write_text(json.dumps({"interaction": [user]}))
     config = load_part({"actor_rollout_ref.rollout.multi_turn.interaction_config_path": str(tmp_path / "users.yaml")})
     agents = Agents(config, Tokenizer(tiny()))
-    assert most_at_once([agents.toolbox.limits[method, "user"] for method in INTERACTION_METHODS], calls_each=3) == 2
+    assert most_at_once([agents.toolbox.limits[method, "user"] for method in INTERACTION_METHODS]) == 2
 
 
 @pytest.mark.parametrize("in_executor", [False, True])

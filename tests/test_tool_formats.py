@@ -75,9 +75,9 @@ def written(name, **arguments):
     return environment.from_string(CALLS[name]).render(c=call)
 
 
-def read(name, text, schemas=SCHEMAS):
+def read(name, text):
     """None stands for a malformed call."""
-    calls = FORMATS[name].calls_in(text, "", schemas)
+    calls = FORMATS[name].calls_in(text, "", SCHEMAS)
     return [call.function and (call.function.name, call.function.arguments) for call in calls]
 
 

@@ -1,14 +1,13 @@
 """Whole runs on a toy task."""
 
 import gzip
-import json
 import math
 import statistics
 
 import pytest
 
 from support.marks import slow_except
-from support.runs import column, toy_settings, train
+from support.runs import column, read_rows, toy_settings, train
 from verl_like.errors import RunError
 
 GRPO = {"A.actor.use_kl_loss": True, "A.actor.ppo_mini_batch_size": 2, "A.actor.entropy_coeff": 0.01}
@@ -83,12 +82,12 @@ def test_validation_counts_every_row_once(pool, tmp_path, ranks, batch):
     assert train(pool(ranks), toy_settings(tmp_path, changes, reward))[0]["val-core/toy/acc/mean@1"] == pytest.approx(
         3 / 7
     )
-    assert [json.loads(line)["gts"] for line in (tmp_path / "v/0.jsonl").open()] == list(range(7))
+    assert [row["gts"] for row in read_rows(tmp_path / "v/0.jsonl")] == list(range(7))
 
 
 def dumped(pool, folder, changes, **reward):
     train(pool, toy_settings(folder, changes | {"trainer.rollout_data_dir": str(folder / "dump")}, **reward))
-    return [[json.loads(line) for line in (folder / f"dump/{step}.jsonl").open()] for step in (1, 2)]
+    return [read_rows(folder / f"dump/{step}.jsonl") for step in (1, 2)]
 
 
 def test_the_seed_the_step_and_the_sample_decide_the_draws(pool, tmp_path):
@@ -194,7 +193,7 @@ def test_the_trackers_get_the_consoles_values(pool, tmp_path, monkeypatch):
     changes = {"trainer.logger": ["console", "file", "tensorboard", "wandb"], "trainer.log_val_generations": 2}
     steps = train(pool(1), toy_settings(tmp_path, changes | {"trainer.test_freq": 2, "trainer.save_freq": 2}))
     expected = pytest.approx(column(steps, "actor/grad_norm"))
-    assert [json.loads(line)["data"]["actor/grad_norm"] for line in (tmp_path / "run/metrics.jsonl").open()] == expected
+    assert [row["data"]["actor/grad_norm"] for row in read_rows(tmp_path / "run/metrics.jsonl")] == expected
     events = EventAccumulator("tensorboard_log/verl_examples/gsm8k").Reload()
     assert [event.value for event in events.Scalars("actor/grad_norm")] == expected
     assert len(events.Tags()["tensors"]) == 2

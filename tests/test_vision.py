@@ -11,10 +11,10 @@ import torch
 import transformers
 from PIL import Image
 
-from support.batches import FULL_LOSS, assert_equal, plain_update
+from support.batches import assert_equal, assert_plain
 from support.engines import generate
 from support.marks import slow_except
-from support.models import EOS, VOCABULARY, tiny
+from support.models import VOCABULARY, tiny
 from support.runs import column, read_rows, toy_rows, toy_settings, train, write_rows
 from support.vision import FAMILIES, batch_of, loaded_prompts, mini_batch, pictured_rows, png, prompts_of, tiny_vlm
 from support.workers import inside, start_actor, start_rollout
@@ -34,20 +34,12 @@ LAYOUTS = {
 }
 
 
-def assert_plain(actor, model, batch):
-    outputs, _, gradients = plain_update(model, batch, FULL_LOSS)
-    assert_equal(actor.backward(batch).tokens, outputs)
-    found = actor.gradients()[0]
-    assert_equal(
-        found, {name: torch.zeros_like(found[name]) if g is None else g for name, g in gradients.items()}, 2e-5
-    )
-
-
 @pytest.mark.parametrize("layout", slow_except(LAYOUTS, "Ulysses"))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_mixed_batches_give_the_plain_gradient(pool, tmp_path, family, layout):
     (ranks, plan), model = LAYOUTS[layout], tiny_vlm(family)
-    assert_plain(start_actor(pool(ranks), model, **plan), model, mini_batch(loaded_prompts(model, tmp_path, (1, 0, 2))))
+    actor = start_actor(pool(ranks), model, **plan)
+    assert_plain(actor, model, mini_batch(loaded_prompts(model, tmp_path, (1, 0, 2))), tolerance=2e-5)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -61,13 +53,14 @@ def test_an_image_may_lie_across_the_cut_of_an_odd_sequence(pool, tmp_path, fami
     total = len(prompt.ids) + length - 1
     assert total % 2 == 1
     assert places[0] < (total + 1) // 2 <= places[-1]
-    assert_plain(start_actor(pool(2), model, sequence_parallel=2), model, mini_batch([prompt], [length]))
+    actor = start_actor(pool(2), model, sequence_parallel=2)
+    assert_plain(actor, model, mini_batch([prompt], [length]), tolerance=2e-5)
 
 
 def test_a_rank_with_only_text_keeps_step_and_an_image_is_encoded_once_for_its_group(pool, tmp_path):
     model, ranks = tiny_vlm(), pool(2)
     batch, actor = mini_batch(loaded_prompts(model, tmp_path, (1, 0)), (2, 2, 2)), start_actor(ranks, model)
-    assert_plain(actor, model, batch)
+    assert_plain(actor, model, batch, tolerance=2e-5)
 
     def count(rank):
         rank.calls = []
@@ -158,14 +151,15 @@ def test_prompts_from_parquet_equal_the_processors(tmp_path):
 
 def test_the_length_limit_counts_an_images_tokens_and_never_cuts_it(tmp_path):
     model, rows = tiny_vlm(), pictured_rows(tmp_path, (1, 0))
-    length = len(prompts_of(model, tmp_path, rows)[0].ids)
+    ids = prompts_of(model, tmp_path, rows)[0].ids
+    length = len(ids)
     kept = [
         len(prompts_of(model, tmp_path, rows, max_prompt_length=n, filter_overlong_prompts=True))
         for n in (length, length - 1)
     ]
     assert kept == [2, 1]
     cut = prompts_of(model, tmp_path, rows, max_prompt_length=length - 3, truncation="right")[0]
-    assert (len(cut.ids), cut.ids[-1] != EOS) == (length - 3, True)
+    assert cut.ids.tolist() == ids[:-3].tolist()
     with pytest.raises(InputError, match=r"line 1: .*truncation would cut an image"):
         prompts_of(model, tmp_path, rows, max_prompt_length=length - 6, truncation="left")
 

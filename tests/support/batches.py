@@ -54,3 +54,19 @@ def assert_equal(found, expected, tolerance=1e-5):
 def relative_error(found, expected):
     flat = [torch.cat([tensors[name].flatten() for name in expected]) for tensors in (found, expected)]
     return float((flat[0] - flat[1]).norm() / flat[1].norm())
+
+
+def error_of(found, expected):
+    """The relative error of one tensor."""
+    return relative_error({0: found.detach().float()}, {0: expected.detach()})
+
+
+def assert_plain(actor, folder, mini_batch, config=FULL_LOSS, temperature=1.0, tolerance=1e-5):
+    """A parameter that the batch does not reach must get a gradient of zeros."""
+    outputs, metrics, gradients = plain_update(folder, mini_batch, config, temperature)
+    found = actor.backward(mini_batch)
+    assert_equal(found.tokens, outputs)
+    assert_equal({name: found.sums[name] for name in metrics}, metrics)
+    for rank in actor.gradients():
+        expected = {name: torch.zeros_like(rank[name]) if grad is None else grad for name, grad in gradients.items()}
+        assert_equal(rank, expected, tolerance)

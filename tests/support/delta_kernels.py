@@ -2,6 +2,7 @@
 
 import torch
 
+from support.batches import error_of
 from verl_like.models import delta_rule
 from verl_like.models.attention import Segments
 from verl_like.models.delta_layer import DeltaHeads, DeltaInputs
@@ -37,10 +38,6 @@ def in_float32(inputs):
     return DeltaInputs(inputs.heads, *(tensor.detach().float().requires_grad_() for tensor in inputs[1:]))
 
 
-def relative_error(found, expected):
-    return float((found.detach().float() - expected.detach()).norm() / expected.detach().norm())
-
-
 def check_convolution(device, dtype=torch.float32, tolerance=1e-5, heads=DeltaHeads(2, 24, 4, 40)):  # noqa: B008
     from verl_like.models.delta_convolution import convolve
 
@@ -56,7 +53,7 @@ def check_convolution(device, dtype=torch.float32, tolerance=1e-5, heads=DeltaHe
         torch.autograd.backward(expected, [part.float() for part in upstream])
         pairs = [*zip(found, expected, strict=True), (inputs.weight.grad, plain.weight.grad)]
         pairs += zip(inputs.mixed.grad, plain.mixed.grad, strict=True)  # token by token
-        worst = max(relative_error(*pair) for pair in pairs)
+        worst = max(error_of(*pair) for pair in pairs)
         assert worst < tolerance, worst
 
 
@@ -74,9 +71,9 @@ def check_step(device, dtype=torch.float32, tolerance=1e-5, heads=DeltaHeads(2, 
         inputs = random_inputs(heads, len(rows), device, dtype)
         found = step_in_place(inputs, states, history, rows, lengths + step)
         expected = plain_step(in_float32(inputs), plain_states, plain_history, rows, lengths + step)
-        assert relative_error(found[:3], expected[:3]) < tolerance
+        assert error_of(found[:3], expected[:3]) < tolerance
         assert not found[3].any()
-    assert relative_error(states[1:], plain_states[1:]) < 1e-5
+    assert error_of(states[1:], plain_states[1:]) < 1e-5
     assert torch.equal(history[1:].float(), plain_history[1:])
 
 

@@ -8,10 +8,11 @@ import torch
 import transformers
 from scipy.stats import chisquare
 
-from support.models import EOS, STOP, VOCABULARY, source, tiny
+from support.models import EOS, STOP, VOCABULARY, tiny
 from verl_like.batch import Batch
 from verl_like.data.tokenizer import Tokenizer
 from verl_like.models.plain import plain_model, plain_outputs
+from verl_like.models.source import ModelSource
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.engine import Request, Sampling
 from verl_like.rollout.native import NativeEngine
@@ -28,10 +29,13 @@ def make_requests(lengths=(1, 7, 17, 33, 20), n=2, max_tokens=24, sampling=GREED
 
 
 def native_engine(family="qwen2", device="cpu", round_steps=None, **plan):
-    engine = NativeEngine(
-        torch.device(device), source(family), EnginePlan(**plan), VOCABULARY, (EOS, STOP), None, round_steps
-    )
-    engine.load_weights(plain_model(tiny(family)).named_parameters())
+    return native_engine_of(tiny(family), device, round_steps, **plan)
+
+
+def native_engine_of(folder, device="cpu", round_steps=None, **plan):
+    model = ModelSource(str(folder))
+    engine = NativeEngine(torch.device(device), model, EnginePlan(**plan), VOCABULARY, (EOS, STOP), None, round_steps)
+    engine.load_weights(plain_model(folder).named_parameters())
     engine.wake()
     return engine
 
@@ -161,10 +165,10 @@ def exact_distribution(logits, sampling):
     return (probabilities / probabilities.sum())[order.argsort()].numpy()
 
 
-def assert_follows(tokens, log_probs, exact, tolerance=1e-4):
+def assert_follows(tokens, log_probs, exact):
     """A chi-square test, with the rare tokens pooled."""
     assert exact[tokens].min() > 0
-    np.testing.assert_allclose(log_probs, np.log(exact[tokens]), atol=tolerance)
+    np.testing.assert_allclose(log_probs, np.log(exact[tokens]), atol=1e-4)
     counts, expected = np.bincount(tokens, minlength=len(exact)), exact * len(tokens)
     bins = np.where(expected >= 5, np.arange(len(exact)), exact.argmax())
     used = sorted(Counter(bins.tolist()))

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from support.batches import relative_error
+from support.batches import error_of
 
 
 def random_routes(tokens, experts, k, device):
@@ -33,10 +33,6 @@ def random_layer(tokens, experts, k, hidden, width, device, dtype):
     down = torch.randn(experts, hidden, width, device=device) / width**0.5
     states, weights, gate_up, down = (tensor.to(dtype).float() for tensor in (states, weights, gate_up, down))
     return states, chosen, weights, gate_up, down
-
-
-def error_of(found, expected):
-    return relative_error({0: found.detach().float()}, {0: expected.detach()})
 
 
 def check_expert_kernels(device, dtype=torch.float32, tolerance=1e-5, sizes=((1, 5, 2, 40, 24), (70, 3, 2, 64, 32))):
@@ -92,13 +88,13 @@ def experts_module(gate_up, down):
     return module.to(down.device)
 
 
-def largest_gradient_error(size, device, dtype, wrap=lambda module: module):
+def largest_gradient_error(size, device, dtype):
     """Of the output and of every gradient, relative to the plain loop's."""
     hidden, chosen, weights, gate_up, down = random_layer(*size, device, dtype)
     upstream = torch.randn_like(hidden)
     module = experts_module(gate_up.to(dtype), down.to(dtype))
     inputs = [tensor.to(dtype).clone().requires_grad_() for tensor in (hidden, weights)]
-    output = wrap(module)(inputs[0], chosen, inputs[1])
+    output = module(inputs[0], chosen, inputs[1])
     gradients = torch.autograd.grad(output, [*inputs, module.gate_up_proj, module.down_proj], upstream.to(dtype))
     assert not gradients[2][1].any()  # of the idle expert
 

@@ -19,14 +19,14 @@ NAMES = {"transformers": "hf"}
 GAP = "training/rollout_probs_diff_max"
 
 
-def pool_for(pool, model, engine, ranks=1):
+def pool_for(pool, model, engine):
     """vLLM's process groups depend on whether its first model had experts."""
     if engine != "vllm":
-        return pool(ranks)
-    return pool(ranks, vllm="experts" if ModelSource(str(model)).shape(VOCABULARY).has_experts else 1)
+        return pool(1)
+    return pool(1, vllm="experts" if ModelSource(str(model)).shape(VOCABULARY).has_experts else 1)
 
 
-def assert_trains(ranks, folder, model, engine, changes=None, tolerance=1e-5):
+def assert_trains(ranks, folder, model, engine, changes=None):
     """Two steps, in each of which the engine has the trainer's weights. Returns the actor's checkpoint."""
     settings = {
         "A.model.path": str(model),
@@ -39,7 +39,7 @@ def assert_trains(ranks, folder, model, engine, changes=None, tolerance=1e-5):
     steps = train(ranks, toy_settings(folder, settings | (changes or {})))
     print(f"{model.name} with {engine}: gaps of {column(steps, GAP)}")
     assert len(column(steps, GAP)) == 2
-    assert max(column(steps, GAP)) < tolerance
+    assert max(column(steps, GAP)) < 1e-5
     assert min(column(steps, "actor/grad_norm")) > 0
     return folder / "run/global_step_2/actor"
 

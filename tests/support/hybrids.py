@@ -6,14 +6,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from support.models import EOS, SIZES, STOP, VOCABULARY, new_folder, vary_constants, write_tokenizer
+from support.models import EOS, SIZES, STOP, new_folder, vary_constants, write_tokenizer
 from support.runs import column, toy_settings, train, write_rows
 from support.vision import pictured_rows, qwen
 from verl_like.models.families.qwen_hybrids import let_stock_layers_use_the_cpu
-from verl_like.models.plain import plain_model
-from verl_like.models.source import ModelSource
-from verl_like.planning.plan import EnginePlan
-from verl_like.rollout.native import NativeEngine
 
 HYBRIDS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
 DELTA = {
@@ -76,13 +72,6 @@ def tiny_qwen(family="qwen3_5", seed=0, **changes):
         tensors |= _prediction_layer(tensors, model.config.get_text_config())
     save_file(tensors, file, metadata={"format": "pt"})
     return folder
-
-
-def native_engine(folder, device="cpu", round_steps=None, **plan):
-    source = ModelSource(str(folder))
-    engine = NativeEngine(torch.device(device), source, EnginePlan(**plan), VOCABULARY, (EOS, STOP), None, round_steps)
-    engine.load_weights(plain_model(folder).named_parameters())
-    return engine
 
 
 def assert_vllm_follows_training(ranks, folder, family, changes=None):

@@ -11,7 +11,7 @@ import transformers
 from verl_like.models.source import ModelSource
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<|user|>", "<|assistant|>", "<|system|>", "<|tool|>", "<|stop|>"]
-PAD, BOS, EOS, STOP = 0, 1, 2, 7
+BOS, EOS, STOP = 1, 2, 7
 MERGES = [("t", "o"), ("d", "a"), ("da", "y"), ("to", "day")]
 VOCABULARY = len(SPECIAL) + 256 + len(MERGES)
 LOGITS = 320  # the rest are spare ids
@@ -87,15 +87,19 @@ def favour(model, logits):
 
 
 @cache
-def tiny_caller(family="llama"):
-    """A model that often calls the GSM8K tool, for which it has a token, and then stops."""
-    folder = new_folder("caller")
-    torch.manual_seed(0)
+def tiny_saying(text, logit, stop_logit=None, family="llama"):
+    """A model that has one token for `text`. That token is raised by about `logit`, and by default so is EOS."""
+    folder = new_folder("saying")
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny(family))
-    call = write_tokenizer(folder, added=[CALL]).convert_tokens_to_ids(CALL)
-    favour(model, {call: 6, EOS: 5.5})
+    token = write_tokenizer(folder, added=[text]).convert_tokens_to_ids(text)
+    favour(model, {token: logit, EOS: stop_logit or logit})
     model.save_pretrained(folder)
     return folder
+
+
+def tiny_caller(family="llama"):
+    """A model that often calls the GSM8K tool, and then stops."""
+    return tiny_saying(CALL, 6, 5.5, family)
 
 
 @cache
@@ -125,3 +129,7 @@ def tiny_judge():
     transformers.AutoModelForSequenceClassification.from_pretrained(tiny("llama"), num_labels=1).save_pretrained(folder)
     write_tokenizer(folder)
     return folder
+
+
+def tiny_coder():
+    return tiny_saying("```python\nprint(1)\n```", 5.5)

@@ -9,18 +9,16 @@ from torch.overrides import TorchFunctionMode
 
 from support.batches import FULL_LOSS
 from support.engines import paused_after
-from support.models import EOS, STOP, VOCABULARY, tiny
-from support.workers import Rollout
+from support.models import VOCABULARY, tiny
+from support.workers import start_rollout
 from verl_like.algorithms.losses import actor_loss
 from verl_like.config.roles import RolloutConfig
 from verl_like.extras import END, KEPT_IDS, ROUTES
 from verl_like.models.attention import Segments
 from verl_like.models.plain import plain_model
 from verl_like.models.routers import routers_of, tap_routers
-from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.messages import Drawn
 from verl_like.rollout.native.fusion import fuse_projections
-from verl_like.workers.rollout import RolloutWorker
 
 
 class ChosenTopK(TorchFunctionMode):
@@ -148,9 +146,8 @@ def drawn_with_pauses(engine, requests, steps):
 
 
 def start_reporting_rollout(pool, **plan):
-    plan = EnginePlan(**{"max_length": 512, "cache_bytes": 2**25, "prefill_tokens": 512} | plan)
     config = RolloutConfig(enable_rollout_routing_replay=True, keep_sampling_mask=True)
-    return Rollout(pool, RolloutWorker, plan, config, VOCABULARY, (EOS, STOP))
+    return start_rollout(pool, config, **plan)
 
 
 def reporting(sampling, routes=True):

@@ -4,7 +4,6 @@ import contextlib
 import json
 import threading
 from dataclasses import dataclass, field
-from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
@@ -43,24 +42,6 @@ def scored(config, pool, attempts, router=None, check_stop=lambda: None):
 
 def fenced(code):
     return f"Here it is.\n```python\n{code}\n```\nDone."
-
-
-@cache
-def tiny_saying(text, logit):
-    """A model that has one token for `text`. That token and the stop token are raised by about `logit`."""
-    import transformers
-
-    from support.models import EOS, favour, new_folder, tiny, write_tokenizer
-
-    folder = new_folder("saying")
-    model = transformers.AutoModelForCausalLM.from_pretrained(tiny("llama"))
-    favour(model, {write_tokenizer(folder, added=[text]).convert_tokens_to_ids(text): logit, EOS: logit})
-    model.save_pretrained(folder)
-    return folder
-
-
-def tiny_coder():
-    return tiny_saying("```python\nprint(1)\n```", 5.5)
 
 
 @dataclass

@@ -23,6 +23,7 @@ from verl_like.trainer.run import run
 from verl_like.trainer.sft import SftJob
 
 ROOT = Path(__file__).parents[2]
+SEPARATE = {"trainer.v1.trainer_mode": "separate_async", "A.rollout.nnodes": 1, "A.rollout.n_gpus_per_node": 1}
 REWARD = """
 def compute_score(data_source, solution_str, ground_truth, extra_info):
     return sum(character.islower() and character.isascii() for character in solution_str) / 8
@@ -178,3 +179,7 @@ def _lives(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def resumed_from(checkpoint):
+    return {"trainer.resume_mode": "resume_path", "trainer.resume_from_path": str(checkpoint)}

@@ -7,7 +7,7 @@ import pytest
 
 SLOW_MARKS = {"slow", "gpu"}
 SLOW_FIXTURES = {"cluster", "needs_vllm"}
-STARTS_A_COMMAND = re.compile(r"\b(subprocess|Command)\b")
+STARTS_A_COMMAND = re.compile(r"\b(subprocess|Command|files_after_download|finished)\b")
 LONG = {
     "test_a_batch_that_outgrows_the_cache_is_slowed_and_not_cut",
     "test_a_spinning_scorer_is_killed_and_replaced_and_queueing_does_not_count",

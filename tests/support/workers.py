@@ -80,14 +80,15 @@ class Rollout(EngineGroup):
         self.pause()
 
 
-def start_actor(pool, folder, config=FULL_LOSS, temperature=1.0, **plan):
+def start_actor(pool, folder, config=FULL_LOSS, temperature=1.0, lora=None, **plan):
+    source = ModelSource(str(folder), lora=lora)
     plan = ModelPlan(**{"shard_size": pool.size} | plan)
-    return AnyGroup(pool, "actor", OpenActor, ModelSource(str(folder)), plan, config, VOCABULARY, temperature)
+    return AnyGroup(pool, "actor", OpenActor, source, plan, config, VOCABULARY, temperature)
 
 
-def start_rollout(pool, **plan):
+def start_rollout(pool, config=None, **plan):
     plan = EnginePlan(**{"max_length": 512, "cache_bytes": 2**25, "prefill_tokens": 512} | plan)
-    return Rollout(pool, RolloutWorker, plan, RolloutConfig(), VOCABULARY, (EOS, STOP))
+    return Rollout(pool, RolloutWorker, plan, config or RolloutConfig(), VOCABULARY, (EOS, STOP))
 
 
 def inside(pool, function):

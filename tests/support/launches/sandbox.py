@@ -1,6 +1,7 @@
 """Code rows, a server on the loopback in place of the launch's, and a model that writes blocks of code."""
 
-from support.rewards import Fusion, serving, tiny_coder
+from support.models import tiny_coder
+from support.rewards import Fusion, serving
 from support.runs import column, read_rows, write_rows
 
 
