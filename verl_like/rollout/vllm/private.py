@@ -3,17 +3,20 @@
 tests/test_private_names.py fails when one of them is gone.
 """
 
+import copy
 from collections.abc import Callable, Collection
 from typing import Any
 
 from vllm import _custom_ops
 from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
+from vllm.model_executor.model_loader import weight_utils
 from vllm.v1.worker import gpu_worker
 
 # vLLM sets this attribute on a layer that it has quantized, and each reload removes it.
 PROCESSED_MARK = "_already_called_process_weights_after_loading"
 _DELTA_STEP = _custom_ops.fused_sigmoid_gating_delta_rule_update_cpu
+_QUANT_CONFIG = weight_utils.get_quant_config
 
 
 def prepare_for_an_engine() -> None:
@@ -23,6 +26,15 @@ def prepare_for_an_engine() -> None:
     _overwrite(gpu_worker, "warmup_kernels", lambda *_: None)
     # Tensor-parallel ranks get their requests from us. vLLM's queue for that would leave a file in /dev/shm.
     _overwrite(MessageQueue, "create_from_process_group", lambda *_: None)
+    # To quantize, vLLM looks for settings in `hf_overrides`, and refuses a function there. Ours has no such settings.
+    _overwrite(weight_utils, "get_quant_config", _quant_config_beside_a_function)
+
+
+def _quant_config_beside_a_function(model_config: Any, load_config: Any) -> Any:
+    if callable(model_config.hf_overrides):
+        model_config = copy.copy(model_config)
+        model_config.hf_overrides = {}
+    return _QUANT_CONFIG(model_config, load_config)
 
 
 def prepare_for_a_cpu() -> None:

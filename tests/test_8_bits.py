@@ -1,4 +1,4 @@
-"""Our INT8 method in the real vLLM, with the GPU kernel's own weight layout. Only its matrix product is replaced."""
+"""8 bits in the real vLLM. Our INT8 method has the GPU kernel's own weight layout; only its product is replaced."""
 
 import pytest
 import torch
@@ -7,12 +7,15 @@ from support.engines import generate, log_prob_gaps, make_requests
 from support.models import tiny
 from support.quantized import assert_each_sync_equals_a_fresh_load
 from support.workers import inside, start_actor, start_rollout
+from verl_like.config.rollout import RolloutConfig
+from verl_like.models.source import ModelSource
+from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.engine import Sampling
+from verl_like.rollout.vllm.arguments import llm_arguments
+from verl_like.rollout.vllm.process import prepare_process
 
 
 def use_the_gpu_layout(rank):
-    from verl_like.rollout.vllm.process import prepare_process
-
     prepare_process(on_gpu=False)
     from vllm.model_executor.kernels.linear import CutlassInt8ScaledMMLinearKernel, Int8ScaledMMLinearLayerConfig
 
@@ -29,6 +32,23 @@ def use_the_gpu_layout(rank):
 
     names = ["weight", "weight_scale", "input_scale", "input_zero_point", "azp_adj"]
     int8.init_int8_linear_kernel = lambda module_name, **kind: OnCpu(Int8ScaledMMLinearLayerConfig(**kind), names)
+
+
+@pytest.mark.parametrize(("quantization", "method"), [("fp8", "Fp8Config"), ("int8", "Int8Config")])
+def test_vllm_takes_each_method_together_with_the_models_overrides(pool, quantization, method):
+    """A CPU cannot run FP8, so this goes only as far as vLLM's config."""
+    model = ModelSource(str(tiny()), overrides={"rms_norm_eps": 0.125})
+    plan = EnginePlan("vllm", "bfloat16", quantization=quantization, max_length=64, cache_bytes=2**25)
+
+    def configured(rank):
+        prepare_process(on_gpu=False)
+        from vllm import EngineArgs
+
+        config = EngineArgs(**llm_arguments(rank, model, plan, RolloutConfig())).create_engine_config()
+        expects_8_bit_files = getattr(config.quant_config, "is_checkpoint_fp8_serialized", False)
+        return type(config.quant_config).__name__, expects_8_bit_files, config.model_config.hf_config.rms_norm_eps
+
+    assert inside(pool(2, vllm=1), configured) == [(method, False, 0.125)] * 2
 
 
 @pytest.mark.slow
