@@ -36,6 +36,7 @@ from verl_like.parallel.rank import Rank
 from verl_like.rewards.outcome import Attempt, Outcome
 from verl_like.rollout.engine import Completion
 from verl_like.sampling.samples import Sample
+from verl_like.sharded.replay import Replay
 from verl_like.tracking.timings import Timings
 from verl_like.trainer.ppo import PpoTrainer
 from verl_like.trainer.roles import Roles
@@ -62,6 +63,9 @@ WORKLOADS: dict[str, dict[str, Any]] = {
 class StubModel:
     """Stands in for a rank's model and for its optimizer."""
 
+    def __init__(self, rank: Rank) -> None:
+        self.rank = rank
+
     def offload(self) -> None:
         """It holds nothing."""
 
@@ -78,8 +82,9 @@ class Stubbed:
 
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
-        self.model: Any = StubModel()
-        self.learner: Any = StubModel()
+        self.model: Any = StubModel(rank)
+        self.learner: Any = StubModel(rank)
+        self._replay = Replay(self.model, "disabled")
         self._loss: Any = None
         self._columns = ["log_probs", "entropy"]
 

@@ -254,6 +254,14 @@ def test_a_repetition_penalty_excuses_only_repeated_tokens():
     assert alarm(repeated=False, penalty=1.2)
 
 
+def test_the_benchmarks_stubs_fit_the_workers(tmp_path):
+    sizes = ["--responses", "32", "--tokens", "8", "--steps", "1", "--ranks", "1"]
+    command = [sys.executable, ROOT / "scripts/benchmark_driver.py", "ppo-corrected", *sizes]
+    with Command(tmp_path, command, {"PYTHONPATH": str(ROOT), "RAY_ADDRESS": "local"}) as benchmark:
+        assert benchmark.status() == 0, benchmark.output
+    assert "| ppo-corrected | 32 | 8 |" in benchmark.output
+
+
 @pytest.mark.slow
 def test_a_large_step_stays_within_the_drivers_memory(tmp_path):
     command = [sys.executable, ROOT / "scripts/benchmark_driver.py", "grpo", "--steps", "1"]
