@@ -83,6 +83,7 @@ def assert_log_probs_are_those_of_their_versions(settings, folder, samples):
 def test_each_token_has_the_log_prob_of_its_own_version(pool, tmp_path, mode, engine, features):
     changes = settings_for(features, tmp_path) if features else {}
     changes |= MODES[mode] | UNEVEN | KEEPING_MODELS | {"A.rollout.name": engine}
+    changes["data.max_response_length"] = 350  # so that even a late pause cuts some response
     if "tensor parallelism" in features:
         changes["A.rollout.n_gpus_per_node"] = 2
     settings = toy_settings(tmp_path, changes, LENGTH_REWARD)
