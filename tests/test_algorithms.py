@@ -6,7 +6,7 @@ import torch
 from support.batches import actor_config, assert_equal, random_batch, whole
 from verl_like.algorithms.advantages import token_rewards, with_advantages
 from verl_like.algorithms.aggregation import response_weights
-from verl_like.algorithms.kl import next_kl_coefficient
+from verl_like.algorithms.kl import kl_estimate, next_kl_coefficient
 from verl_like.algorithms.losses import actor_loss
 from verl_like.algorithms.mini_batches import mini_batches
 from verl_like.algorithms.schedule import learning_rate
@@ -104,6 +104,14 @@ def test_huge_log_ratios_give_finite_gradients(sign):
     actor_loss({"log_probs": log_probs}, batch.tokens, config)[0].backward()
     assert log_probs.grad.isfinite().all()
     assert log_probs.grad[1] == 0 != log_probs.grad[2]
+
+
+def test_a_plus_keeps_the_value_and_takes_the_gradient_of_k2():
+    log_probs, reference = torch.tensor([-1.0, -2.5], requires_grad=True), torch.tensor([-2.0, -2.0])
+    found = kl_estimate(log_probs, reference, "k3+")
+    found.sum().backward()
+    assert torch.equal(found, kl_estimate(log_probs, reference, "k3"))
+    assert log_probs.grad.tolist() == [1, -0.5]
 
 
 def test_the_adaptive_coefficient_moves_towards_the_target():

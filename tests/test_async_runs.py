@@ -95,7 +95,9 @@ def test_each_token_has_the_log_prob_of_its_own_version(pool, tmp_path, mode, en
     assert len({sample.group for sample in samples}) == 8
     assert max(column(steps, f"{OFF_POLICY}/carried_token_share")) > 0
     assert set(column(steps, "training/rollout_alarm")) == {0}
-    assert 0 < min(column(steps, "rollout_corr/rollout_is_eff_sample_size")) < 1
+    sample_sizes = column(steps, "rollout_corr/rollout_is_eff_sample_size")
+    assert 0 < min(sample_sizes) < 1
+    assert max(sample_sizes) <= 1
     if mode == "colocated":
         assert max(len(sample.versions) for sample in samples) > 1
 

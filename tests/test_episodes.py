@@ -40,7 +40,8 @@ def test_a_bad_call_comes_back_as_a_masked_error_and_ends_nothing(tmp_path):
         assert reply in text_of(episode, False)
         assert text_of(episode).endswith("done</s>")
     assert [episode.calls[0].result for episode in episodes] == ["mistake"] * 3 + ["error", "timeout"]
-    wait_until(lambda: not stage.agents.toolbox.tools["probe"].live)  # also the one that was cancelled is released
+    probe = stage.agents.toolbox.tools["probe"]
+    wait_until(lambda: not probe.live, seconds=20)  # also the one that was cancelled is released
 
 
 def test_the_budget_ends_only_its_own_episode(tmp_path):

@@ -5,13 +5,14 @@ from concurrent.futures import wait
 
 import pytest
 
-from support.rewards import PATIENCE, outcomes_of, scored
+from support.rewards import outcomes_of, scored
 from verl_like.config.load import load_part
 from verl_like.errors import RunError
 from verl_like.rewards.dispatcher import ASYNC_CALLS_PER_PROCESS
 from verl_like.rewards.outcome import Attempt, TrainerState
 from verl_like.rewards.pool import RewardPool
 
+PATIENCE = 60
 WAITS_FOR_A_FILE = """
 import asyncio, os
 

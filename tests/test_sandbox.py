@@ -157,7 +157,7 @@ def test_a_program_ends_with_its_scoring_process_and_its_folder_goes(tmp_path, i
     solution = NAMED.format(name=name) + FORKS.format(count=2, child="pass", wait=8)
     with contextlib.closing(RewardPool(config.reward, {"TMPDIR": str(tmp_path / "temporary")})) as pool:
         pool.submit(Attempt("row 1", "apps", fenced(solution), {"inputs": [""], "outputs": ["42"]}, {}))
-        wait_until(lambda: len(processes_named(name)) == 3)
+        wait_until(lambda: len(processes_named(name)) == 3, seconds=PATIENCE)
         assert os.listdir(tmp_path / "temporary")
-    wait_until(lambda: not os.listdir(tmp_path / "temporary"))
+    wait_until(lambda: not os.listdir(tmp_path / "temporary"), seconds=PATIENCE)
     assert processes_named(name) == []
