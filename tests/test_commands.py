@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from support.runs import toy_settings, train, write_rows
+from support.runs import SEPARATE, toy_settings, train, write_rows
 from verl_like.commands import evaluate, plot, show
 from verl_like.errors import InputError
 
@@ -62,8 +62,7 @@ def test_pass_at_k_is_the_share_of_all_subsets():
 
 
 def test_the_checkpoint_of_separate_pools_is_evaluated_on_one(pool, tmp_path, capsys):
-    separate = {"trainer.v1.trainer_mode": "separate_async", "A.rollout.nnodes": 1, "A.rollout.n_gpus_per_node": 1}
-    train(pool(1), toy_settings(tmp_path, separate | {"trainer.save_freq": 2}, REWARD))
+    train(pool(1), toy_settings(tmp_path, SEPARATE | {"trainer.save_freq": 2}, REWARD))
     capsys.readouterr()
     assert evaluate.main([str(tmp_path / "run/global_step_2"), "--samples=2"], pool(1)) == 0
     assert capsys.readouterr().out.startswith("toy: 7 prompts, 2 responses each")

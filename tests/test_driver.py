@@ -254,19 +254,21 @@ def test_a_repetition_penalty_excuses_only_repeated_tokens():
     assert alarm(repeated=False, penalty=1.2)
 
 
-def test_the_benchmarks_stubs_fit_the_workers(tmp_path):
-    sizes = ["--responses", "32", "--tokens", "8", "--steps", "1", "--ranks", "1"]
-    command = [sys.executable, ROOT / "scripts/benchmark_driver.py", "ppo-corrected", *sizes]
-    with Command(tmp_path, command, {"PYTHONPATH": str(ROOT), "RAY_ADDRESS": "local"}) as benchmark:
+def benchmark_output(folder, *arguments):
+    command = [sys.executable, ROOT / "scripts/benchmark_driver.py", *arguments, "--steps", "1"]
+    with Command(folder, command, {"PYTHONPATH": str(ROOT), "RAY_ADDRESS": "local"}) as benchmark:
         assert benchmark.status() == 0, benchmark.output
-    assert "| ppo-corrected | 32 | 8 |" in benchmark.output
+    return benchmark.output
+
+
+def test_the_benchmarks_stubs_fit_the_workers(tmp_path):
+    output = benchmark_output(tmp_path, "ppo-corrected", "--responses", "32", "--tokens", "8", "--ranks", "1")
+    assert "| ppo-corrected | 32 | 8 |" in output
 
 
 @pytest.mark.slow
 def test_a_large_step_stays_within_the_drivers_memory(tmp_path):
-    command = [sys.executable, ROOT / "scripts/benchmark_driver.py", "grpo", "--steps", "1"]
-    with Command(tmp_path, command, {"PYTHONPATH": str(ROOT), "RAY_ADDRESS": "local"}) as benchmark:
-        assert benchmark.status() == 0, benchmark.output
-    imports = float(re.search(r"take ([\d.]+) GB", benchmark.output)[1])
-    peak = float(re.search(r"^\| grpo \| 8192 \| 4000 \| [\d.]+ \| ([\d.]+) ", benchmark.output, re.MULTILINE)[1])
+    output = benchmark_output(tmp_path, "grpo")
+    imports = float(re.search(r"take ([\d.]+) GB", output)[1])
+    peak = float(re.search(r"^\| grpo \| 8192 \| 4000 \| [\d.]+ \| ([\d.]+) ", output, re.MULTILINE)[1])
     assert peak - imports < 0.8  # the imports depend on the build of torch

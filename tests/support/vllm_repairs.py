@@ -1,4 +1,4 @@
-"""Repairs of two faults in vLLM 0.24, so that it can read every export. None of them changes a tensor's value."""
+"""Repairs of two faults in vLLM 0.24, so that it can read every export."""
 
 from contextlib import contextmanager, nullcontext
 from unittest import mock
@@ -12,15 +12,13 @@ def repaired_for(config):
 def _experts_under_their_present_name():
     from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
 
-    from verl_like.rollout.vllm.gpt_oss import NEW_NAME, OLD_NAME
+    from verl_like.rollout.vllm.gpt_oss import narrow_sinks_on_a_cpu, renamed
 
     load = GptOssForCausalLM.load_weights
 
     def load_renamed(module, weights):
-        loaded = load(module, ((name.replace(OLD_NAME, NEW_NAME), tensor) for name, tensor in weights))
-        for part in module.modules():
-            if hasattr(part, "sinks") and part.sinks.is_cpu:  # a CPU's attention kernel takes no other type
-                part.sinks.data = part.sinks.data.bfloat16()
+        loaded = load(module, renamed(module, weights))
+        narrow_sinks_on_a_cpu(module)
         return loaded
 
     return mock.patch.object(GptOssForCausalLM, "load_weights", load_renamed)

@@ -14,16 +14,22 @@ NEW_NAME = ".mlp.experts.routed_experts."
 
 def load_in_place(module: Any, tensors: Weights) -> set[str]:
     """`tensors` have the checkpoint's names. Returns the names of vLLM's parameters that were filled."""
-    loaded = module.load_weights(_renamed(module, tensors))
+    loaded = module.load_weights(renamed(module, tensors))
     for part in module.modules():
         if "w13_weight" in dict(part.named_parameters(recurse=False)):  # a CPU's kernel lays the experts out anew
             part.quant_method.process_weights_after_loading(part)
-        if hasattr(part, "sinks") and part.sinks.is_cpu:  # a CPU's attention kernel takes no other type
-            part.sinks.data = part.sinks.data.bfloat16()
+    narrow_sinks_on_a_cpu(module)
     return loaded
 
 
-def _renamed(module: Any, tensors: Weights) -> Weights:
+def narrow_sinks_on_a_cpu(module: Any) -> None:
+    """A CPU's attention kernel takes them only in bfloat16."""
+    for part in module.modules():
+        if hasattr(part, "sinks") and part.sinks.is_cpu:
+            part.sinks.data = part.sinks.data.bfloat16()
+
+
+def renamed(module: Any, tensors: Weights) -> Weights:
     has_new_name = any(NEW_NAME in name for name, _ in module.named_parameters())
     for name, tensor in tensors:
         if name.endswith("down_proj_bias"):  # the loader zeroes it on all tensor-parallel ranks but the first
