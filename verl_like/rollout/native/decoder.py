@@ -58,6 +58,7 @@ class Decoder:
         self._last_tokens = zeros(FIRST_STATE + rows, dtype=torch.int64)  # of each request, at its `state`
         self.reports = Reports(model.module, round_steps, rows)
         self._graphs: dict[Variant, torch.cuda.CUDAGraph] = {}
+        self._rehearsed: set[Variant] = set()
 
     def start(self, work: Round) -> Draws:
         """Queue a round on the device, behind any that still runs."""
@@ -116,22 +117,29 @@ class Decoder:
     def _stepper(self, variant: Variant) -> Callable[[], None]:
         if not self._graph_sizes:
             return partial(self._one_step, variant)
+        if variant not in self._rehearsed:
+            self._rehearse(variant)
         if variant not in self._graphs:
             self._graphs[variant] = self._captured(variant)
         return self._graphs[variant].replay
 
-    def _captured(self, variant: Variant) -> torch.cuda.CUDAGraph:
-        """Captured by hand: `torch.cuda.graph` would collect garbage and empty the allocator's cache every time."""
-        graph = torch.cuda.CUDAGraph()
-        pool = next((earlier.pool() for earlier in self._graphs.values()), None)
+    def _rehearse(self, variant: Variant) -> None:
+        """One real step on padding, which compiles and tunes what a capture cannot."""
         self._clear()
         torch.cuda.synchronize()
         with torch.cuda.stream(_capture_stream()):
-            self._one_step(variant)  # compiles and tunes what is new
+            self._one_step(variant)
+        torch.cuda.synchronize()
+        self._rehearsed.add(variant)
+
+    def _captured(self, variant: Variant) -> torch.cuda.CUDAGraph:
+        """By hand, so that the round before goes on meanwhile. `torch.cuda.graph` would wait, and empty the cache."""
+        graph = torch.cuda.CUDAGraph()
+        pool = next((earlier.pool() for earlier in self._graphs.values()), None)
+        with torch.cuda.stream(_capture_stream()):
             graph.capture_begin(pool, capture_error_mode="thread_local")
             self._one_step(variant)
             graph.capture_end()
-        torch.cuda.synchronize()
         return graph
 
 
