@@ -186,13 +186,42 @@ def test_lora_a_critic_resuming_and_the_merger(pool, tmp_path, model):
     assert list(train(pool(2), toy_settings(tmp_path, more))) == [3]
 
 
+def attention_in_one_piece(query, key, value, segments, rule):
+    """Like a GPU's kernel, it does not break a graph."""
+
+    def places(rows, offsets):
+        """Each row's segment, and its distance from that segment's end."""
+        indices = torch.arange(len(rows))
+        segment = torch.bucketize(indices, offsets[1:].long(), right=True)
+        return segment, indices - offsets[1:][segment]
+
+    query_segments, query_positions = places(query, segments.query_offsets)
+    key_segments, key_positions = places(key, segments.key_offsets)
+    visible = attention.visible_keys(query_positions[:, None], key_positions, rule)
+    visible &= query_segments[:, None] == key_segments
+    by_head = [part.transpose(0, 1)[None] for part in (query, key, value)]
+    return attention.masked_attention(*by_head, visible, rule)[0].transpose(0, 1)
+
+
+def gemma4_with_wide_heads():
+    """As published: only the full-attention layers break the graph, and the first blocks share no keys."""
+    kinds = ("sliding_attention", "full_attention") * 3
+    return gemma4_shared(global_head_dim=512, num_hidden_layers=6, layer_types=kinds)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [gemma4_shared, llama4, gpt_oss, moonlight])
-def test_blocks_can_be_traced_for_compilation(monkeypatch, model):
+@pytest.mark.parametrize("model", [gemma4_with_wide_heads, llama4, gpt_oss, moonlight])
+def test_recomputed_blocks_run_the_graphs_that_were_traced_for_them(monkeypatch, model):
     """As on a GPU, but without generating code."""
-    monkeypatch.setattr(
-        blocks, "fast_forward", lambda _, block: torch.compile(type(block).forward, dynamic=True, backend="aot_eager")
-    )
+
+    def kernel_for(query, rule):
+        return attention.by_segment if query.shape[-1] > attention.WIDEST_FLASH_HEAD else attention_in_one_piece
+
+    def traced_forward(_, block):
+        return torch.compile(type(block).forward, dynamic=True, backend="aot_eager_decomp_partition")
+
+    monkeypatch.setattr(attention, "kernel_for", kernel_for)
+    monkeypatch.setattr(blocks, "fast_forward", traced_forward)
     configure_compiler()
     plain = plain_model(model())
     ours = ModelSource(str(model())).skeleton()
@@ -202,7 +231,8 @@ def test_blocks_can_be_traced_for_compilation(monkeypatch, model):
 
     def gradients(outputs):
         plain.zero_grad()
-        outputs["log_probs"].sum().backward()
+        with torch.compiler.set_stance("fail_on_recompile"):
+            outputs["log_probs"].sum().backward()
         return {name: parameter.grad for name, parameter in plain.named_parameters() if parameter.grad is not None}
 
     traced = gradients(PackedModel(ours, LanguageHead(LogitRule.of(ours, VOCABULARY)))(pack(batch, CPU)))

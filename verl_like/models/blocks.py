@@ -1,7 +1,8 @@
 """How a model's blocks run: compiled or not, with their activations kept, recomputed or offloaded."""
 
 import contextlib
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -56,7 +57,14 @@ def _with_every_gradient(
 def _recomputed(forward: Callable[..., Any], offload: bool, *arguments: Any, **keywords: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*arguments, **keywords)
+    # Gemma 4's blocks fill a shared mapping. A compiled block that found more in it would run another graph.
+    mappings = {name: copy.copy(value) for name, value in keywords.items() if isinstance(value, MutableMapping)}
+    keywords_by_pass = iter([keywords, keywords | mappings])
+
+    def run(*inputs: Any) -> Any:
+        return forward(*inputs, **next(keywords_by_pass))
+
     with contextlib.ExitStack() as stack:
         if offload:
             stack.enter_context(torch.autograd.graph.save_on_cpu(pin_memory=arguments[0].is_cuda))
-        return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False, preserve_rng_state=False)
+        return checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=False)
