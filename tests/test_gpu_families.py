@@ -11,7 +11,6 @@ from support.engines import generate, log_prob_gaps, make_requests
 from support.models import EOS, STOP, VOCABULARY
 from support.workers import Rollout, start_actor, start_rollout
 from verl_like.config.roles import RolloutConfig
-from verl_like.controller import ResourcePool
 from verl_like.models import attention
 from verl_like.planning.plan import EnginePlan
 from verl_like.rollout.engine import Sampling
@@ -26,18 +25,6 @@ MODELS = {
     "llama4": partial(families.llama4, attention_chunk_size=32, head_dim=128),
     "gemma4": partial(families.gemma4_shared, head_dim=256, global_head_dim=512),
 }
-
-
-@pytest.fixture(scope="module")
-def shared_gpu(cluster):
-    with ResourcePool("cuda", 1, 1) as ranks:
-        yield ranks
-
-
-@pytest.fixture
-def gpu(shared_gpu):
-    with shared_gpu.borrowed() as ranks:
-        yield ranks
 
 
 @pytest.mark.parametrize("window", [None, 7])
