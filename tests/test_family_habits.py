@@ -204,9 +204,8 @@ def attention_in_one_piece(query, key, value, segments, rule):
 
 
 def gemma4_with_wide_heads():
-    """As published: only the full-attention layers break the graph, and the first blocks share no keys."""
-    kinds = ("sliding_attention", "full_attention") * 3
-    return gemma4_shared(global_head_dim=512, num_hidden_layers=6, layer_types=kinds)
+    """As published: only the full-attention layers break the graph."""
+    return gemma4_shared(head_dim=256, global_head_dim=512)
 
 
 @pytest.mark.slow

@@ -21,6 +21,8 @@ def configure_compiler() -> None:
     shapes.use_duck_shape = False  # sizes that are equal by chance must not be taken as always equal
     # Or the norms' backward pass is compiled again, for ten seconds, at the first small micro-batch.
     inductor.triton.mix_order_reduction_non_strict_mode = True
+    # Two graphs may fit one call. A recomputed block must get the same one again, so the oldest always wins.
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
 
 
 def mark_rows_dynamic(tensor: Tensor) -> None:
