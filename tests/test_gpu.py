@@ -12,8 +12,10 @@ from support.engines import TRUNCATIONS, generate, log_prob_gaps, make_requests,
 from support.features import REWARD, settings_for
 from support.kernels import (
     FUSED_FAMILIES,
+    check_bundles,
     check_fused_blocks,
     check_fused_draw,
+    check_gate_product,
     check_head_kernels,
     check_sliced_product,
     check_split_kv,
@@ -28,6 +30,7 @@ from support.workers import inside, start_actor, start_rollout
 from verl_like.models import attention, llama
 from verl_like.planning.plan import Limits
 from verl_like.rollout.engine import Sampling
+from verl_like.rollout.native import model as cached_model
 
 pytestmark = pytest.mark.gpu
 ENGINE = {"dtype": "bfloat16", "graphs": True, "max_requests": 16, "cache_bytes": 2**29}
@@ -54,6 +57,23 @@ def test_the_attention_kernels_agree_with_float32(window):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 def test_the_decoding_kernel_equals_plain_attention(dtype, tolerance):
     check_split_kv("cuda", dtype, tolerance)
+    check_bundles("cuda", dtype, tolerance)
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_bundles_change_no_token(monkeypatch, graphs):
+    """The cache is so small that rows are preempted, and come back alone."""
+    monkeypatch.setattr(cached_model, "BYTES_WORTH_A_KERNEL", 1)
+    requests = make_requests((200, 7, 70, 130), 10, 80)
+    engine = native_engine(device="cuda", max_length=320, cache_tokens=3072, graphs=graphs)
+    assert tokens_of(generate(engine, requests)) == engines.transformers_greedy(tiny(), requests)
+
+
+def test_the_gate_inside_its_product_equals_the_plain_one():
+    if torch.cuda.get_device_capability()[0] != attention.HOPPER:
+        pytest.skip("only Hopper uses this kernel")
+    check_gate_product("cuda", torch.bfloat16, 1e-2)
+    check_training_block("cuda", "qwen2", torch.bfloat16, 0.05, tokens=2100)
 
 
 def test_the_product_for_few_rows_equals_the_plain_one():

@@ -6,6 +6,7 @@ import torch
 from verl_like.models.attention import AttentionRule
 from verl_like.models.heads import LogitRule
 from verl_like.models.tiled_attention import HEAD_DIMS, tile_tables, tiled_attention
+from verl_like.rollout.native.bundles import Bundles
 
 triton = pytest.importorskip("triton")
 
@@ -55,7 +56,8 @@ def attend(dtype, dim):
     query, key, value = torch.zeros(2, 12, dim, dtype=dtype).split([8, 2, 2], 1)
     cache = torch.zeros(2, 3, 2, 64, dim, dtype=dtype)
     table, lengths = torch.zeros(2, 8, dtype=torch.int32), torch.zeros(2, dtype=torch.int64)
-    split_kv_attention(query, key, value, cache, table, lengths, AttentionRule(0.1, None, None))
+    for bundles in (None, Bundles(table[:1, :2], table[0, :2])):
+        split_kv_attention(query, key, value, cache, table, lengths, AttentionRule(0.1, None, None), bundles)
 
 
 def attend_in_tiles():
@@ -89,7 +91,7 @@ def test_attention_fits_a_t4(compiled_for):
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kernel_compiles_and_fits(compiled_for, card):
     from support import delta_kernels
-    from verl_like.models import expert_kernels, head_kernels
+    from verl_like.models import expert_kernels, gate_product, head_kernels
     from verl_like.rollout.native.kernels import pointwise, projection
 
     kernels = compiled_for(card)
@@ -99,9 +101,9 @@ def test_every_kernel_compiles_and_fits(compiled_for, card):
     for rows in (4, projection.MOST_ROWS):
         hidden, weight = torch.zeros(rows, 4096, dtype=dtype), torch.zeros(4096, dtype=dtype)
         sliced = projection.project(hidden, torch.zeros(4096, 4096, dtype=dtype))
+        projection.project_gated(hidden, torch.zeros(28672, 4096, dtype=dtype))
     pointwise.add_and_norm(hidden, sliced, weight, 1e-6)
     pointwise.gated(hidden)
-    projection.project_gated(hidden, torch.zeros(28672, 4096, dtype=dtype))
     labels = torch.zeros(rows, dtype=torch.int64)
     rule = pointwise.HeadRule(16, 8, weight, weight, weight, 1e-6, torch.zeros(8, 128, dtype=dtype))
     pointwise.rotated_heads(sliced, labels, rule)
@@ -117,5 +119,6 @@ def test_every_kernel_compiles_and_fits(compiled_for, card):
     expert_kernels.top_experts(torch.zeros(8, 4, 128), 8, True, dtype)
     if card == "H200":
         attend_in_tiles()
+        gate_product.gate_product(hidden, hidden, keep=True)
     assert len(kernels) >= 17
     assert max(kernel.metadata.shared for kernel in kernels) <= CARDS[card][2]

@@ -13,6 +13,7 @@ from support.models import EOS, FAMILIES, STOP, VOCABULARY, tiny
 from verl_like.models.heads import LogitRule
 from verl_like.models.plain import plain_model
 from verl_like.rollout.engine import Request, Sampling
+from verl_like.rollout.native.bundles import find_bundles, saved_pages
 from verl_like.rollout.native.sampler import Sampler
 
 TIGHT = {"max_length": 64, "cache_tokens": 1, "max_requests": 4, "prefill_tokens": 16}
@@ -56,6 +57,20 @@ def test_a_group_prefills_and_stores_its_prompt_once():
     scheduler.add(make_requests([165], 8))
     assert [len(prefix.ids) for prefix in scheduler.admit().prefills] == [164]
     assert scheduler.page_count - 1 - scheduler._pages.available == 10 + 8
+
+
+def test_a_groups_rows_form_bundles_that_share_the_full_pages_of_their_prompt():
+    scheduler = native_engine().scheduler
+    groups = [(40, 11), (40, 1), (10, 2), (70, 9)]  # prompt tokens, and responses
+    prompts = [
+        np.full(length, 8 + index, np.int32) for index, (length, count) in enumerate(groups) for _ in range(count)
+    ]
+    scheduler.add([Request(index, prompt, 5, Sampling(), index) for index, prompt in enumerate(prompts)])
+    scheduler.admit()
+    members, shared_pages = find_bundles(scheduler.next_round().table)
+    assert members.tolist() == [[0, 8], [8, 3], [14, 8]]
+    assert shared_pages.tolist() == [2] * 11 + [0] * 3 + [4] * 8 + [0]
+    assert saved_pages(members, shared_pages) == 7 * 2 + 2 * 2 + 7 * 4
 
 
 def test_responses_end_on_any_stop_id_and_keep_it():
@@ -132,6 +147,8 @@ import os
 os.environ['TRITON_INTERPRET'] = '1'
 from support.kernels import *
 check_split_kv('cpu')
+check_bundles('cpu')
+check_gate_product('cpu')
 check_fused_draw('cpu')
 check_sliced_product('cpu')
 check_head_kernels('cpu')

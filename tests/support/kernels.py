@@ -7,6 +7,7 @@ from verl_like.models import heads
 from verl_like.models.attention import IMPLEMENTATION, AttentionRule, Segments
 from verl_like.models.heads import LogitRule
 from verl_like.models.plain import plain_model
+from verl_like.rollout.native.bundles import Bundles, find_bundles
 from verl_like.rollout.native.fusion import fuse_projections
 from verl_like.rollout.native.paged_attention import gathering_attention
 from verl_like.rollout.native.sampler import draw
@@ -19,6 +20,7 @@ def check_split_kv(device, dtype=torch.float32, tolerance=1e-5):
     for lengths, dim, scoring in [
         ([0, 63, 64, 300], 32, AttentionRule(0.2, None, None)),
         ([5, 200], 48, AttentionRule(0.3, 70, 2.0)),
+        ([300, 1, 64, 129, 255, 0, 190], 16, AttentionRule(0.2, None, None)),
         ([17, 100], 128, AttentionRule(0.1, None, None)),
     ]:
         rows, width = len(lengths), max(lengths) // 64 + 1
@@ -33,6 +35,49 @@ def check_split_kv(device, dtype=torch.float32, tolerance=1e-5):
         found = split_kv_attention(query, key, value, cache, *places, scoring)
         torch.testing.assert_close(found.float(), expected, atol=tolerance, rtol=0)
         assert torch.equal(cache.float(), plain_cache)
+
+
+def check_bundles(device, dtype=torch.float32, tolerance=1e-5):
+    """Groups of one, of a few and of more than a bundle holds, with more heads than one program takes."""
+    from verl_like.rollout.native.kernels.split_kv import split_kv_attention
+
+    torch.manual_seed(0)
+    for groups, query_heads, kv_heads, dim, scoring in [
+        ([(1, 2), (3, 5), (2, 0), (2, 1)], 6, 2, 48, AttentionRule(0.2, None, 2.0)),
+        ([(10, 2)], 12, 1, 64, AttentionRule(0.1, None, None)),
+        ([(2, 3)], 2, 2, 32, AttentionRule(0.2, 70, None)),
+    ]:
+        prompt_pages = torch.tensor([pages for count, pages in groups for _ in range(count)])
+        rows = len(prompt_pages)
+        own_pages = (1 + torch.randperm(rows * 8)).view(rows, 8).int()
+        first_rows = torch.tensor([count for count, _ in groups]).cumsum(0)[:-1].tolist()
+        of_first = torch.cat([part[:1].expand_as(part) for part in own_pages.tensor_split(first_rows)])
+        table = torch.where(torch.arange(8) < prompt_pages[:, None], of_first, own_pages)
+        lengths = 64 * prompt_pages + torch.randint(140, (rows,)) * (torch.arange(rows) % 2)
+        members, shared_pages = (torch.from_numpy(array).int() for array in find_bundles(table.numpy()))
+        bundles = Bundles(torch.cat([members, torch.zeros_like(members)]).to(device), shared_pages.to(device))
+
+        joined = torch.randn(rows, query_heads + 2 * kv_heads, dim, device=device).to(dtype)
+        inputs = joined.split([query_heads, kv_heads, kv_heads], 1)
+        cache = torch.randn(2, rows * 8 + 1, kv_heads, 64, dim, device=device).to(dtype)
+        places = (table.to(device), lengths.to(device))
+        expected = gathering_attention(*(part.float() for part in inputs), cache.float().clone(), *places, scoring)
+        found = split_kv_attention(*inputs, cache, *places, scoring, bundles)
+        torch.testing.assert_close(found.float(), expected, atol=tolerance, rtol=0)
+
+
+def check_gate_product(device, dtype=torch.float32, tolerance=1e-4):
+    from verl_like.models.gate_product import gate_product
+
+    torch.manual_seed(0)
+    for rows, width, inputs in [(2200, 136, 72), (5, 264, 128)]:
+        hidden = torch.randn(rows, inputs, device=device).to(dtype)
+        weight = (0.2 * torch.randn(2 * width, inputs, device=device)).to(dtype)
+        gate, up = (hidden.double() @ weight.double().T).chunk(2, 1)
+        found = gate_product(hidden, weight, keep=True)
+        expected = [torch.nn.functional.silu(gate) * up, gate, up]
+        torch.testing.assert_close([part.double() for part in found], expected, atol=1e-4, rtol=tolerance)
+        assert torch.equal(gate_product(hidden, weight, keep=False)[0], found[0])
 
 
 def check_fused_draw(device, rows=12):
@@ -91,7 +136,7 @@ def check_fused_blocks(device, family, dtype=torch.float32, tolerance=1e-4):
     torch.testing.assert_close(found.float().cpu(), expected, atol=tolerance, rtol=0)
 
 
-def check_training_block(device, family, dtype=torch.float32, tolerance=1e-4):
+def check_training_block(device, family, dtype=torch.float32, tolerance=1e-4, tokens=37):
     """The output and every gradient, against transformers' own block in float32."""
     from verl_like.models import llama_training
 
@@ -103,9 +148,9 @@ def check_training_block(device, family, dtype=torch.float32, tolerance=1e-4):
     for parameter in block.parameters():  # norms of 1 and biases of 0 would hide mistakes
         if parameter.ndim == 1:
             parameter.data += 0.3 * torch.randn_like(parameter)
-    hidden, upstream = torch.randn(2, 1, 37, model.config.hidden_size, device=device)
-    positions = torch.arange(37, device=device)[None]
-    attend = Segments(*torch.tensor([[20, 17], [0, 0], [0, 20]]), torch.device(device))
+    hidden, upstream = torch.randn(2, 1, tokens, model.config.hidden_size, device=device)
+    positions = torch.arange(tokens, device=device)[None]
+    attend = Segments(*torch.tensor([[20, tokens - 20], [0, 0], [0, 20]]), torch.device(device))
 
     def results(forward, dtype):
         block.to(dtype)

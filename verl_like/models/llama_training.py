@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
+from verl_like.models import gate_product
 from verl_like.models import llama_kernels as kernels
 from verl_like.models.llama import attention_rule
 
@@ -28,7 +29,8 @@ def forward(
     mixed = attend(attention, query, key, value, attention_rule(attention))
     update = attention.o_proj(mixed.flatten(1))
     residual, normed = _add_and_norm(residual, update, block.post_attention_layernorm)
-    output = _AddMlp.apply(residual, normed, mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight)
+    weights = (mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight)
+    output = _AddMlp.apply(residual, normed, torch.is_grad_enabled(), *weights)
     return output.unsqueeze(0)
 
 
@@ -116,18 +118,20 @@ class _AddMlp(Function):
     """Of the three wide tensors it keeps two, and the backward pass overwrites them with their gradients."""
 
     @staticmethod
-    def forward(
-        ctx: Any, residual: Tensor, hidden: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor
-    ) -> Tensor:
-        gate = F.linear(hidden, gate_weight)
-        up = F.linear(hidden, up_weight)
-        ctx.save_for_backward(hidden, gate, up, gate_weight, up_weight, down_weight)
-        return torch.addmm(residual, kernels.gated(gate, up), down_weight.T)
+    def forward(ctx: Any, residual: Tensor, hidden: Tensor, keep: bool, *weights: Tensor) -> Tensor:
+        gate_weight, up_weight, down_weight = weights
+        if gate_product.suits(hidden, len(gate_weight)):
+            gated, *kept = gate_product.gate_product(hidden, torch.cat([gate_weight, up_weight]), keep)
+        else:
+            kept = [F.linear(hidden, gate_weight), F.linear(hidden, up_weight)]
+            gated = kernels.gated(*kept)
+        ctx.save_for_backward(hidden, *kept, *weights)
+        return torch.addmm(residual, gated, down_weight.T)
 
     @staticmethod
-    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
         hidden, gate, up, gate_weight, up_weight, down_weight = ctx.saved_tensors
         (upstream,) = upstreams
         for_gate, for_up, gated = kernels.gate_gradients(gate, up, upstream @ down_weight)
         for_hidden = (for_gate @ gate_weight).addmm_(for_up, up_weight)
-        return upstream, for_hidden, for_gate.T @ hidden, for_up.T @ hidden, upstream.T @ gated
+        return upstream, for_hidden, None, for_gate.T @ hidden, for_up.T @ hidden, upstream.T @ gated

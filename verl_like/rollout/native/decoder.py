@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 from verl_like.rollout.native.adjustments import Adjustments
+from verl_like.rollout.native.bundles import Bundles, find_bundles, saved_pages
 from verl_like.rollout.native.model import CachedModel
+from verl_like.rollout.native.paged_attention import Decode
 from verl_like.rollout.native.pages import FIRST_STATE
 from verl_like.rollout.native.reports import Reports, Wanted
 from verl_like.rollout.native.rounds import ON_DEVICE, Draws, Round
@@ -33,6 +35,7 @@ class Variant(NamedTuple):
     rows: int
     most_k: int  # the largest top-k of any row
     uses_top_p: bool
+    uses_bundles: bool
     wanted: Wanted
 
 
@@ -52,6 +55,7 @@ class Decoder:
         zeros = partial(torch.zeros, device=self._device)
         self._rows = {name: zeros(rows, dtype=dtype) for name, dtype in ROW_COLUMNS.items()}
         self._table = zeros(rows, table_shape[1], dtype=torch.int32)
+        self._bundles = Bundles(zeros(rows, 2, dtype=torch.int32), zeros(rows, dtype=torch.int32))
         self._step = zeros(1, dtype=torch.int64)
         self._tokens = zeros(round_steps, rows, dtype=torch.int64)
         self._log_probs = zeros(round_steps, rows)
@@ -65,13 +69,18 @@ class Decoder:
         slots = work.slots
         wanted = self.reports.wanted(work.requests)
         size = self._padded(len(slots))
-        variant = Variant(size, int(slots["top_k"].max()), bool((slots["top_p"] < 1).any()), wanted)
+        members, shared_pages = find_bundles(work.table)
+        uses_bundles = self._model.gains_from_bundles(saved_pages(members, shared_pages))
+        variant = Variant(size, int(slots["top_k"].max()), bool((slots["top_p"] < 1).any()), uses_bundles, wanted)
         adjustments = Adjustments.of(slots, work.penalised_ids, (size, self._model.rule.vocabulary), self._device)
         step = partial(self._one_step, variant, adjustments) if adjustments else self._stepper(variant)
 
         for name, column in self._rows.items():
             _fill(column[:size], slots[name])
         _fill(self._table[:size], work.table)
+        if uses_bundles:
+            _fill(self._bundles.members[:size], members)
+            _fill(self._bundles.shared_pages[:size], shared_pages)
         tokens = self._rows["token"][: len(slots)]
         states = self._rows["state"][: len(slots)]
         torch.where(tokens == ON_DEVICE, self._last_tokens[states], tokens, out=tokens)
@@ -92,13 +101,16 @@ class Decoder:
 
     def _clear(self) -> None:
         """Every row becomes padding: an empty sequence in the scratch page."""
-        for buffer in (*self._rows.values(), self._table, self._step):
+        for buffer in (*self._rows.values(), self._table, *self._bundles, self._step):
             buffer.zero_()
 
     def _one_step(self, variant: Variant, adjustments: Adjustments | None = None) -> None:
         size = variant.rows
         rows = {name: column[:size] for name, column in self._rows.items()}
-        raw = self._model.next_logits(rows["token"], rows["length"], rows["shift"], self._table[:size], rows["state"])
+        attend = Decode(self._table[:size], rows["length"])
+        if variant.uses_bundles:
+            attend.bundles = Bundles(self._bundles.members[: size // 2], self._bundles.shared_pages[:size])
+        raw = self._model.next_logits(rows["token"], rows["shift"], rows["state"], attend)
         if adjustments:
             cut = self._sampler.adjusted_cut(raw, rows, variant.most_k, variant.uses_top_p, adjustments)
         else:

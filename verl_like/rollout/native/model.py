@@ -25,6 +25,8 @@ from verl_like.rollout.native.paged_attention import Decode, Prefill
 from verl_like.rollout.native.prefills import Admission, PartialCopy, Prefix, Run
 from verl_like.rollout.native.states import DecodeStates, States
 
+BYTES_WORTH_A_KERNEL = 80e6  # that one layer reads less; bundles break even there on an H200
+
 
 class CachedModel:
     def __init__(
@@ -122,13 +124,17 @@ class CachedModel:
             prefix.shift = shift
         return images
 
-    def next_logits(self, tokens: Tensor, lengths: Tensor, shifts: Tensor, table: Tensor, states: Tensor) -> Tensor:
+    def gains_from_bundles(self, saved_pages: int) -> bool:
+        return self._fused is not None and saved_pages * self._pages[0][:, 0].nbytes >= BYTES_WORTH_A_KERNEL
+
+    def next_logits(self, tokens: Tensor, shifts: Tensor, states: Tensor, attend: Decode) -> Tensor:
         """The output layer's raw result after one more token per row."""
+        lengths = attend.lengths
         positions = lengths.clamp(max=self._last_position)  # a row runs on to the end of the round in which it ends
         if self._vision:
             positions = positions + shifts
         recur = DecodeStates(states, lengths) if self._states else None
-        hidden = self._hidden(tokens, positions, Decode(table, lengths), recur)
+        hidden = self._hidden(tokens, positions, attend, recur)
         layer = self._model.get_output_embeddings()
         return self.rule.project(hidden, layer.weight, layer.bias)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from verl_like.models.attention import AttentionRule, Segments, masked_attention, visible_keys
+from verl_like.rollout.native.bundles import Bundles
 
 
 @dataclass
@@ -28,8 +29,14 @@ class Decode:
 
     table: Tensor
     lengths: Tensor
+    bundles: Bundles | None = None  # only for fused blocks, which torch never compiles
 
     def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: AttentionRule) -> Tensor:
+        if self.bundles:
+            from verl_like.rollout.native.kernels.split_kv import split_kv_attention
+
+            cache = module.kv_cache
+            return split_kv_attention(query, key, value, cache, self.table, self.lengths, scoring, self.bundles)
         window = scoring.window or 0
         softcap = scoring.softcap or 0.0
         cache = module.kv_cache

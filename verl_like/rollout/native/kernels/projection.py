@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from verl_like.models import gate_product
 from verl_like.rollout.native.kernels.launch import let_next_start, limits_of, wait_for_previous
 from verl_like.rollout.native.kernels.pointwise import gated
 
@@ -35,6 +36,8 @@ def project_gated(hidden: Tensor, weight: Tensor) -> Tensor:
     """[rows, outputs / 2]: SiLU of the first half of `hidden @ weight.T`, times the second half."""
     if _is_faster_here(hidden):
         return gated_product(hidden, weight)
+    if gate_product.suits(hidden, len(weight) // 2):
+        return gate_product.gate_product(hidden, weight, keep=False)[0]
     return gated(F.linear(hidden, weight))
 
 
