@@ -50,15 +50,18 @@ def test_sinks_on_flash_attention_agree_with_float32(window):
     assert max(errors) < 0.03
 
 
+@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("family", MODELS)
-def test_bfloat16_gradients_are_close_to_the_plain_ones(gpu, family):
+def test_bfloat16_gradients_are_close_to_the_plain_ones(gpu, family, compile):
     folder = MODELS[family]()
     batch = whole(random_batch(longest=60).keep(["advantages", "ref_log_probs"]))
     outputs, _, gradients = plain_update(folder, batch)
     gradients = {name: gradient for name, gradient in gradients.items() if gradient is not None}
-    actor = start_actor(gpu, folder, dtype="bfloat16", compile=True, recomputed_layers=99)
+    actor = start_actor(gpu, folder, dtype="bfloat16", compile=compile, recomputed_layers=99)
     gap = float((actor.backward(batch).tokens["log_probs"] - outputs["log_probs"]).abs().mean())
-    error = relative_error(actor.gradients()[0], gradients)
+    found = actor.gradients()[0]
+    assert [name for name, gradient in found.items() if not gradient.isfinite().all()] == []
+    error = relative_error(found, gradients)
     print(f"{family}: mean gap {gap:.4f}, gradient error {error:.4f}")
     assert gap < 0.05
     assert error < 0.25  # rounding changes some routes

@@ -19,8 +19,8 @@ def configure_compiler() -> None:
     config.specialize_float = True
     config.recompile_limit = 64
     shapes.use_duck_shape = False  # sizes that are equal by chance must not be taken as always equal
-    # Or the norms' backward pass is compiled again, for ten seconds, at the first small micro-batch.
-    inductor.triton.mix_order_reduction_non_strict_mode = True
+    # In torch 2.11, this fusion adds rows beyond the last one to a norm's gradient. Gemma 4's norm gives NaN there.
+    inductor.triton.mix_order_reduction = False
     # Two graphs may fit one call. A recomputed block must get the same one again, so the oldest always wins.
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
 
