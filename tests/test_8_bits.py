@@ -35,7 +35,7 @@ def use_the_gpu_layout(rank):
 
 
 @pytest.mark.parametrize(("quantization", "method"), [("fp8", "Fp8Config"), ("int8", "Int8Config")])
-def test_vllm_takes_each_method_together_with_the_models_overrides(pool, quantization, method):
+def test_vllm_takes_each_method_together_with_the_models_and_the_users_overrides(pool, quantization, method):
     """A CPU cannot run FP8, so this goes only as far as vLLM's config."""
     model = ModelSource(str(tiny()), overrides={"rms_norm_eps": 0.125})
     plan = EnginePlan("vllm", "bfloat16", quantization=quantization, max_length=64, cache_bytes=2**25)
@@ -44,11 +44,13 @@ def test_vllm_takes_each_method_together_with_the_models_overrides(pool, quantiz
         prepare_process(on_gpu=False)
         from vllm import EngineArgs
 
-        config = EngineArgs(**llm_arguments(rank, model, plan, RolloutConfig())).create_engine_config()
+        settings = RolloutConfig(engine_kwargs={"vllm": {"hf_overrides": {"initializer_range": 0.5}}})
+        config = EngineArgs(**llm_arguments(rank, model, plan, settings)).create_engine_config()
         expects_8_bit_files = getattr(config.quant_config, "is_checkpoint_fp8_serialized", False)
-        return type(config.quant_config).__name__, expects_8_bit_files, config.model_config.hf_config.rms_norm_eps
+        built = config.model_config.hf_config
+        return type(config.quant_config).__name__, expects_8_bit_files, built.rms_norm_eps, built.initializer_range
 
-    assert inside(pool(2, vllm=1), configured) == [(method, False, 0.125)] * 2
+    assert inside(pool(2, vllm=1), configured) == [(method, False, 0.125, 0.5)] * 2
 
 
 @pytest.mark.slow

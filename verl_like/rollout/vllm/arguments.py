@@ -25,6 +25,7 @@ def llm_arguments(rank: Rank, source: ModelSource, plan: EnginePlan, config: Rol
     on_gpu = rank.device.type == "cuda"
     users_arguments = _users_arguments(config)
     arguments = _common_arguments(source, plan, config, on_gpu) | family_arguments(source)
+    arguments["hf_overrides"] = config_overrides(source, plan.max_length, users_arguments.pop("hf_overrides", None))
     if on_gpu:
         arguments |= kernel_arguments(torch.cuda.get_device_capability(rank.device)[0])
     if bursts.SUPPORTED:
@@ -89,7 +90,6 @@ def _common_arguments(source: ModelSource, plan: EnginePlan, config: RolloutConf
     return {
         "model": str(source.folder()),
         "trust_remote_code": source.trust_remote_code,
-        "hf_overrides": config_overrides(source, plan.max_length),
         "config_format": "hf",  # not Mistral's own, whose weights have other names
         "skip_tokenizer_init": True,
         "load_format": "dummy",

@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from verl_like.models.families import family_of
 from verl_like.models.quantized import drop_quantization
 from verl_like.models.source import ModelSource
@@ -13,12 +15,12 @@ def family_arguments(source: ModelSource) -> dict[str, Any]:
     return family_of(config).vllm_arguments(config.get_text_config())
 
 
-def config_overrides(source: ModelSource, max_length: int) -> Any:
-    """vLLM's `hf_overrides`."""
-    return partial(_overridden, source, max_length)
+def config_overrides(source: ModelSource, max_length: int, users: dict[str, Any] | None = None) -> Any:
+    """vLLM's `hf_overrides`. The user's own come after ours."""
+    return partial(_overridden, source, max_length, users or {})
 
 
-def _overridden(source: ModelSource, max_length: int, config: Any) -> Any:
+def _overridden(source: ModelSource, max_length: int, users: dict[str, Any], config: Any) -> Any:
     if config.architectures == [""]:  # vLLM first asks, with an empty config, whether the model type changes
         return config
     source.apply_overrides(config)
@@ -28,4 +30,11 @@ def _overridden(source: ModelSource, max_length: int, config: Any) -> Any:
     if rope.get("rope_type") == "dynamic" and max_length > text.max_position_embeddings:
         rope["max_trained_positions"] = text.max_position_embeddings
         text.max_position_embeddings = max_length
-    return family_of(config).vllm_config(config)
+    config = family_of(config).vllm_config(config)
+    for name, value in users.items():
+        present = getattr(config, name, None)
+        if isinstance(present, PreTrainedConfig):
+            present.update(value)
+        else:
+            setattr(config, name, value)
+    return config
