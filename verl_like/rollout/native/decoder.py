@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from verl_like.rollout.native.adjustments import Adjustments
-from verl_like.rollout.native.bundles import Bundles, find_bundles, saved_pages
+from verl_like.rollout.native.bundles import Bundles
 from verl_like.rollout.native.model import CachedModel
 from verl_like.rollout.native.paged_attention import Decode
 from verl_like.rollout.native.pages import FIRST_STATE
@@ -69,16 +69,16 @@ class Decoder:
         slots = work.slots
         wanted = self.reports.wanted(work.requests)
         size = self._padded(len(slots))
-        members, shared_pages = find_bundles(work.table)
-        uses_bundles = self._model.gains_from_bundles(saved_pages(members, shared_pages))
-        variant = Variant(size, int(slots["top_k"].max()), bool((slots["top_p"] < 1).any()), uses_bundles, wanted)
+        bundles = self._model.bundles_in(work.table)
+        variant = Variant(size, int(slots["top_k"].max()), bool((slots["top_p"] < 1).any()), bool(bundles), wanted)
         adjustments = Adjustments.of(slots, work.penalised_ids, (size, self._model.rule.vocabulary), self._device)
         step = partial(self._one_step, variant, adjustments) if adjustments else self._stepper(variant)
 
         for name, column in self._rows.items():
             _fill(column[:size], slots[name])
         _fill(self._table[:size], work.table)
-        if uses_bundles:
+        if bundles:
+            members, shared_pages = bundles
             _fill(self._bundles.members[:size], members)
             _fill(self._bundles.shared_pages[:size], shared_pages)
         tokens = self._rows["token"][: len(slots)]

@@ -20,6 +20,7 @@ from verl_like.models.source import ModelSource
 from verl_like.models.vision import Images
 from verl_like.models.weights import Weights, fill, stored_tensors, with_memory
 from verl_like.planning.plan import EnginePlan
+from verl_like.rollout.native.bundles import find_bundles, saved_pages
 from verl_like.rollout.native.fusion import fuse_projections
 from verl_like.rollout.native.paged_attention import Decode, Prefill
 from verl_like.rollout.native.prefills import Admission, PartialCopy, Prefix, Run
@@ -124,8 +125,13 @@ class CachedModel:
             prefix.shift = shift
         return images
 
-    def gains_from_bundles(self, saved_pages: int) -> bool:
-        return self._fused is not None and saved_pages * self._pages[0][:, 0].nbytes >= BYTES_WORTH_A_KERNEL
+    def bundles_in(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """None where they would save too little. Compiled blocks get none, or they would be compiled twice."""
+        if self._fused is None:
+            return None
+        bundles = find_bundles(table)
+        saved_bytes = saved_pages(*bundles) * self._pages[0][:, 0].nbytes
+        return bundles if saved_bytes >= BYTES_WORTH_A_KERNEL else None
 
     def next_logits(self, tokens: Tensor, shifts: Tensor, states: Tensor, attend: Decode) -> Tensor:
         """The output layer's raw result after one more token per row."""

@@ -29,18 +29,13 @@ class Decode:
 
     table: Tensor
     lengths: Tensor
-    bundles: Bundles | None = None  # only for fused blocks, which torch never compiles
+    bundles: Bundles | None = None
 
     def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: AttentionRule) -> Tensor:
-        if self.bundles:
-            from verl_like.rollout.native.kernels.split_kv import split_kv_attention
-
-            cache = module.kv_cache
-            return split_kv_attention(query, key, value, cache, self.table, self.lengths, scoring, self.bundles)
         window = scoring.window or 0
         softcap = scoring.softcap or 0.0
-        cache = module.kv_cache
-        return decode_attention(query, key, value, cache, self.table, self.lengths, scoring.scale, window, softcap)
+        places = (module.kv_cache, self.table, self.lengths, list(self.bundles or ()))
+        return decode_attention(query, key, value, *places, scoring.scale, window, softcap)
 
 
 # The write to the cache is not declared: the compiler might copy the whole cache to honour it, and nothing but this
@@ -53,16 +48,18 @@ def decode_attention(
     cache: Tensor,
     table: Tensor,
     lengths: Tensor,
+    bundles: list[Tensor],
     scale: float,
     window: int,
     softcap: float,
 ) -> Tensor:
+    """`bundles` holds the fields of `Bundles`, or nothing. They change only the speed."""
     scoring = AttentionRule(scale, window or None, softcap or None)
     if not query.is_cuda:
         return gathering_attention(query, key, value, cache, table, lengths, scoring)
     from verl_like.rollout.native.kernels.split_kv import split_kv_attention
 
-    return split_kv_attention(query, key, value, cache, table, lengths, scoring)
+    return split_kv_attention(query, key, value, cache, table, lengths, scoring, Bundles(*bundles) if bundles else None)
 
 
 @decode_attention.register_fake
