@@ -26,6 +26,7 @@ from verl_like.models.plain import plain_model, plain_outputs
 from verl_like.models.source import ModelSource
 from verl_like.parallel.torch_private import configure_compiler
 from verl_like.planning.plan import ModelPlan
+from verl_like.rollout.vllm.overrides import config_overrides
 from verl_like.trainer.inputs import policy_and_tokenizer
 
 CPU = torch.device("cpu")
@@ -184,6 +185,16 @@ def test_lora_a_critic_resuming_and_the_merger(pool, tmp_path, model):
     assert json.loads((tmp_path / "critic/config.json").read_text())["architectures"][0].endswith("TokenClassification")
     more = changes | {"A.model.path": str(model()), "A.rollout.name": "hf", "trainer.total_training_steps": 3}
     assert list(train(pool(2), toy_settings(tmp_path, more))) == [3]
+
+
+def test_a_users_overrides_for_vllm_keep_what_they_do_not_name():
+    source = ModelSource(str(llama4()))
+    before = source.config().text_config
+    users = {"text_config": {"rope_parameters": {"rope_theta": 7.0}}}
+    found = config_overrides(source, 64, users)(transformers.AutoConfig.from_pretrained(llama4())).text_config
+    assert len(before.rope_parameters) > 1
+    assert found.rope_parameters == before.rope_parameters | {"rope_theta": 7.0}
+    assert found.hidden_size == before.hidden_size
 
 
 def attention_in_one_piece(query, key, value, segments, rule):

@@ -22,6 +22,7 @@ def config_overrides(source: ModelSource, max_length: int, users: dict[str, Any]
 
 def _overridden(source: ModelSource, max_length: int, users: dict[str, Any], config: Any) -> Any:
     if config.architectures == [""]:  # vLLM first asks, with an empty config, whether the model type changes
+        config.model_type = users.get("model_type", config.model_type)
         return config
     source.apply_overrides(config)
     drop_quantization(config)
@@ -33,8 +34,17 @@ def _overridden(source: ModelSource, max_length: int, users: dict[str, Any], con
     config = family_of(config).vllm_config(config)
     for name, value in users.items():
         present = getattr(config, name, None)
-        if isinstance(present, PreTrainedConfig):
-            present.update(value)
-        else:
-            setattr(config, name, value)
+        setattr(config, name, _merged(present, value) if isinstance(present, PreTrainedConfig) else value)
     return config
+
+
+def _merged(present: Any, value: Any) -> Any:
+    """Within a sub-config, vLLM merges at every depth."""
+    if not isinstance(value, dict):
+        return value
+    if isinstance(present, dict):
+        return present | {name: _merged(present.get(name), inner) for name, inner in value.items()}
+    if isinstance(present, PreTrainedConfig):
+        present.update({name: _merged(getattr(present, name, None), inner) for name, inner in value.items()})
+        return present
+    return value
