@@ -1,11 +1,14 @@
 """A command starts its ranks before it has imported torch, where there are cores to spare."""
 
+import gc
+import importlib
 import sys
 
 import pytest
 
 from support.runs import Command, arguments_of, parse_steps, toy_settings
 from verl_like.config import load_config
+from verl_like.garbage import uncollected_imports
 from verl_like.trainer import pool_sources
 
 WITH_MANY_CORES = """
@@ -39,6 +42,14 @@ def test_the_ranks_that_started_early_train(tmp_path):
     assert output.count("Ranks start") == 1
     assert "Ranks start, without torch." in output
     assert list(parse_steps(output)) == [1]
+
+
+def test_garbage_is_collected_again_after_an_import_that_failed():
+    with pytest.raises(ImportError), uncollected_imports():
+        assert not gc.isenabled()
+        importlib.import_module("verl_like.missing")
+    gc.unfreeze()
+    assert gc.isenabled()
 
 
 @pytest.mark.slow

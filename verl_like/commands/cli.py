@@ -16,6 +16,7 @@ from verl_like.config.keys import Dialect
 from verl_like.config.verl_keys import PPO
 from verl_like.environment import quiet_libraries
 from verl_like.errors import InputError, RunError
+from verl_like.garbage import uncollected_imports
 from verl_like.trainer.preemption import EXIT_STATUS, Preempted
 
 
@@ -72,9 +73,11 @@ def _run(config: Config, method: Method) -> None:
 
     with contextlib.closing(EarlyPool()) as pools:
         pools.start(config)
-        from verl_like.trainer.run import execute
+        with uncollected_imports():
+            from verl_like.trainer.run import execute
 
-        execute(config, method.job_class(), pools, may_exit=True)
+            job_class = method.job_class()
+        execute(config, job_class, pools, may_exit=True)
 
 
 def _show_settings(line: CommandLine, method: Method) -> None:

@@ -17,6 +17,7 @@ import ray
 
 from verl_like.controller.node import assigned_gpu, interface_with
 from verl_like.cores import usable_cores
+from verl_like.garbage import uncollected_imports
 from verl_like.signals import leave_stopping_to_driver
 
 if TYPE_CHECKING:
@@ -40,8 +41,9 @@ class Host:
         self._thread = threading.get_ident()
 
     def load(self, modules: Sequence[str]) -> None:
-        for module in modules:
-            importlib.import_module(module)
+        with uncollected_imports():
+            for module in modules:
+                importlib.import_module(module)
 
     def open_store(self, world_size: int) -> tuple[str, int]:
         from verl_like.parallel.rank import open_store
